@@ -1,0 +1,94 @@
+"""Records to and from JSON. Reading checks every field against its annotation, since peers are not trusted."""
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+from ptlaunch.model.phrases import printable
+
+T = TypeVar("T")
+Reader = Callable[[Any], Any]
+
+
+class DecodeError(ValueError):
+    pass
+
+
+def dumps(record: Any, **extra: Any) -> bytes:
+    """One line of JSON."""
+    return json.dumps({**extra, **vars(record)}, default=vars, separators=(",", ":")).encode() + b"\n"
+
+
+def parse(line: bytes) -> dict[str, Any]:
+    try:
+        data = json.loads(line)
+    except (ValueError, RecursionError):
+        raise DecodeError("not JSON") from None
+    return _expect(data, dict)
+
+
+def load(kind: type[T], data: Any) -> T:
+    """Unknown keys are ignored, so that a later release may add some."""
+    record: T = _reader(kind)(data)  # type: ignore[arg-type]
+    return record
+
+
+def _expect(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise DecodeError(f"expected {kind.__name__}, got {type(value).__name__}")
+    return value
+
+
+def _number(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds or abs(value) > 2**63 or not math.isfinite(value):
+        raise DecodeError("not a number in range")
+    return value
+
+
+def _choice(value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        raise DecodeError("not one of the known words")
+    return value
+
+
+_SCALARS: Mapping[Any, Reader] = {
+    str: lambda value: printable(_expect(value, str)),
+    bool: lambda value: _expect(value, bool),
+    int: lambda value: _number(value, int),
+    float: lambda value: float(_number(value, int, float)),
+}
+
+
+@functools.cache
+def _reader(kind: Any) -> Reader:
+    if kind in _SCALARS:
+        return _SCALARS[kind]
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return lambda value: _choice(value, args)
+    if origin in (typing.Union, types.UnionType):  # only `X | None`
+        inner = _reader(args[0])
+        return lambda value: None if value is None else inner(value)
+    if origin is tuple:  # only `tuple[X, ...]`
+        item = _reader(args[0])
+        return lambda value: tuple(map(item, _expect(value, list)))
+    return _record_reader(kind)
+
+
+def _record_reader(kind: Any) -> Reader:
+    hints = typing.get_type_hints(kind)
+    readers = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
+
+    def read(value: Any) -> Any:
+        given = {name: readers[name](item) for name, item in _expect(value, dict).items() if name in readers}
+        try:
+            return kind(**given)
+        except TypeError:
+            raise DecodeError(f"{kind.__name__} lacks a field") from None
+
+    return read

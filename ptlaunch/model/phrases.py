@@ -1,0 +1,51 @@
+"""Wording that stays short however large the job, and safe whoever wrote the text."""
+
+from collections.abc import Iterable, Sequence
+
+MOST_NAMED = 6
+
+
+def printable(text: str, limit: int = 1000) -> str:
+    """Bounds text from a peer or a worker, and escapes whatever could forge a log line or drive a terminal."""
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: limit + 1])
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def listing(items: Sequence[str], total: int | None = None) -> str:
+    more = (len(items) if total is None else total) - MOST_NAMED
+    return ", ".join(items[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """[0, 1, 2, 5] reads `0-2, 5`."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    named = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:MOST_NAMED]]
+    return listing(named, MOST_NAMED + sum(last - first + 1 for first, last in runs[MOST_NAMED:]))
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`."""
+    distinct = set(numbers)
+    return f"{noun}{'s' * (len(distinct) != 1)} {ranges(distinct)}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def seconds(value: float) -> str:
+    return f"{value:.0f} s" if value >= 1 else f"{value:.1f} s"
+
+
+def size(n_bytes: int) -> str:
+    return f"{n_bytes / 2**30:.1f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.0f} MiB"
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

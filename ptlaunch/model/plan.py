@@ -1,0 +1,93 @@
+"""What this node will run, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ptlaunch.model.claims import Claim, Claims, Task
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.host import HostFacts
+from ptlaunch.model.settings import Settings
+
+RUN_DIR_VARIABLE = "_PTLAUNCH_RUN_DIR"
+"""Names the launcher's private folder. It also marks every process that belongs to the job."""
+
+
+@dataclass(frozen=True)
+class Topology:
+    nnodes_min: int
+    nnodes_max: int
+    node_rank: int | None
+    """None when ranks are handed out as nodes arrive."""
+    master_addr: str
+    master_port: int
+    """0 stands for a free port."""
+    rdzv_backend: str
+    task: Task | None
+    job: Claim | None
+    sources: Mapping[str, str]
+    claims: Claims
+
+    @property
+    def resizable(self) -> bool:
+        return self.nnodes_min < self.nnodes_max
+
+    def host_of(self, node_rank: int) -> str | None:
+        if len(self.claims.hosts) == self.nnodes_max:
+            return self.claims.hosts[node_rank]
+        if self.claims.host_pattern and node_rank > 0:
+            prefix, offset = self.claims.host_pattern
+            return f"{prefix}{node_rank + offset}"
+        return None
+
+
+@dataclass(frozen=True)
+class Command:
+    """The user's command, ready to execute."""
+
+    argv: tuple[str, ...]
+    target: int | None = None
+    """For Python, the index in `argv` of the script, module or `-c` text. The script's own arguments follow it."""
+    kind: Literal["script", "module", "code", "program"] = "program"
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    topology: Topology
+    host: HostFacts
+    command: Command
+    nproc: int | str
+    """A word is left for torchrun to count."""
+    nproc_source: str
+    environment: Mapping[str, str]
+    """For torchrun, and through it the workers."""
+    notes: tuple[str, ...]
+    """What ptlaunch changed on the user's behalf."""
+    warnings: tuple[Finding, ...]
+    fault: Outcome | None
+    """This node failed its own checks."""
+
+    @property
+    def own_rendezvous(self) -> bool:
+        """Whether torchrun, and not the roll call, brings the nodes together."""
+        if self.settings.exec or self.topology.rdzv_backend not in ("static", "c10d"):
+            return True
+        return self.settings.no_roll_call and self.topology.nnodes_max > 1
+
+
+@dataclass(frozen=True)
+class Seat:
+    """This node's place in one attempt."""
+
+    attempt: int
+    node_rank: int | None
+    nnodes: int
+    store_addr: str
+    store_port: int
+    run_id: str
+    max_restarts: int = 0
+    own_addr: str | None = None
+    """Where the other nodes reach this one; None if the job is all on one machine."""
+    task: Task | None = None
+    hosts_store: bool = False

@@ -1,0 +1,157 @@
+"""What is known about workers, nodes and attempts while a job runs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ptlaunch.model.finding import Finding, Outcome
+
+Phase = Literal["starting", "init_process_group", "running", "collective", "finished", "failed"]
+WAITING_PHASES = ("init_process_group", "collective")
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+
+    @property
+    def is_users(self) -> bool:
+        return not any(part in self.file for part in ("-packages/", "/lib/python", "<frozen", "/ptlaunch/supervisor/"))
+
+    def __str__(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
+
+
+def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
+    """The innermost frame of the user's own code, else the innermost of all. `frames` has the innermost first."""
+    return next((frame for frame in frames if frame.is_users), frames[0] if frames else None)
+
+
+@dataclass(frozen=True)
+class Thread:
+    name: str
+    frames: tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class InitCall:
+    """The effective arguments of `init_process_group`."""
+
+    rank: int | None = None
+    world_size: int | None = None
+    addr: str | None = None
+    """None for a file or a store of the script's own."""
+    port: int | None = None
+    agent_store: bool = True
+    """Whether torch takes the address for a store that torchrun already hosts."""
+    in_child: bool = False
+    resolves: bool = True
+
+
+@dataclass(frozen=True)
+class Group:
+    """A rank's progress in one process group."""
+
+    name: str
+    started: int
+    pending: bool = False
+    members: tuple[int, ...] | None = None
+    """None for a group of the whole world, and for one too large to list."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    type: str
+    message: str
+    frames: tuple[Frame, ...] = ()
+    chain: tuple[str, ...] = ()
+    """The exceptions that led to this one."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the probe sees inside a worker at one moment."""
+
+    phase: Phase = "starting"
+    operation: str | None = None
+    where: Frame | None = None
+    in_loader: bool = False
+    modules: int = 0
+    inits: tuple[InitCall, ...] = ()
+    groups: tuple[Group, ...] = ()
+    threads: tuple[Thread, ...] = ()
+
+
+@dataclass(frozen=True)
+class RankView:
+    rank: int
+    node_rank: int
+    host: str
+    pid: int
+    world_size: int
+    phase: Phase
+    phase_seconds: float = 0.0
+    store_addr: str = ""
+    store_port: int = 0
+    sample: Sample = field(default_factory=Sample)
+    """For a rank that has ended, its last."""
+    condition: str | None = None
+    """Why it cannot run, or cannot answer."""
+    cpu_percent: float | None = None
+    memory_bytes: int | None = None
+    gpu_percent: int | None = None
+    gpu_memory_bytes: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"rank {self.rank} (node {self.node_rank}, {self.host})"
+
+    @property
+    def odd_inits(self) -> tuple[InitCall, ...]:
+        """Calls in progress that do not use the values that torchrun gave."""
+        given = InitCall(self.rank, self.world_size, self.store_addr, self.store_port)
+        return tuple(call for call in self.sample.inits if call != given)
+
+
+@dataclass(frozen=True)
+class NodeView:
+    node_rank: int | None
+    host: str | None
+    state: str
+
+
+@dataclass(frozen=True)
+class JobView:
+    state: str
+    attempt: int
+    nodes: tuple[NodeView, ...] = ()
+    ranks: tuple[RankView, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    stacks: tuple["SharedStack", ...] = ()
+
+
+@dataclass(frozen=True)
+class SharedStack:
+    ranks: tuple[int, ...]
+    thread: Thread
+
+
+Weight = Literal["cause", "maybe", "symptom"]
+"""`maybe` is an ending that tells nothing of its reason, such as a plain exit code."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    outcome: Outcome
+    weight: Weight
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    attempt: int
+    nnodes: int
+    members: tuple[str, ...]
+    duration: float
+    ended: Literal["succeeded", "failed", "terminated", "node-lost", "node-left", "node-joined"]
+    cause: Finding | None = None
