@@ -1,0 +1,1 @@
+"""Reads this node: GPUs, cgroups, interfaces, processes."""

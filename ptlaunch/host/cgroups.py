@@ -1,0 +1,58 @@
+"""CPU and memory limits, from cgroup v1 or v2. Where there are no cgroups, there are no limits."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ptlaunch.model.host import MemoryState
+
+_UNLIMITED = 2**60
+ROOT = Path("/")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup and then its ancestors, since any of them may hold the limit."""
+    lines = [line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines() if line.count(":") >= 2]
+    v1 = [(names, path) for _, names, path in lines if controller in names.split(",")]
+    v2 = [("", path) for _, names, path in lines if not names]
+    for names, path in (v1 or v2)[:1]:
+        mount = root / "sys/fs/cgroup" / names
+        if not mount.is_dir():
+            mount = mount.with_name(controller)
+        # A container without a cgroup namespace sees its own cgroup mounted as the top, under the host's path.
+        parts = Path(path).parts[1:]
+        parts = next(parts[n:] for n in range(len(parts) + 1) if n == len(parts) or mount.joinpath(*parts[n:]).is_dir())
+        for depth in range(len(parts), -1, -1):
+            yield mount.joinpath(*parts[:depth])
+
+
+def cpu_quota(root: Path = ROOT) -> float | None:
+    quotas = []
+    for folder in _folders("cpu", root):
+        text = (
+            _read(folder / "cpu.max") or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        )
+        if match := re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", text):
+            quotas.append(int(match[1]) / int(match[2]))
+    return min(quotas, default=None)
+
+
+def memory_state(root: Path = ROOT) -> MemoryState:
+    folders = list(_folders("memory", root))
+    texts = [_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes") for folder in folders]
+    limit = min((int(text) for text in texts if text.isdigit() and int(text) < _UNLIMITED), default=None)
+    counters = (_read(folder / "memory.events") or _read(folder / "memory.oom_control") for folder in folders)
+    kills = next((int(m[1]) for text in counters if (m := re.search(r"^oom_kill (\d+)", text, re.MULTILINE))), None)
+    try:
+        shm = shutil.disk_usage(root / "dev/shm")
+    except OSError:
+        return MemoryState(kills, limit)
+    return MemoryState(kills, limit, shm.total or None, shm.free)

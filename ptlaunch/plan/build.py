@@ -1,0 +1,82 @@
+"""Puts the plan together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ptlaunch.model import exits
+from ptlaunch.model.finding import Outcome, bad_setting
+from ptlaunch.model.host import HostFacts
+from ptlaunch.model.plan import RUN_DIR_VARIABLE, Plan, Topology
+from ptlaunch.model.settings import OPTIONS, Settings, spelling
+from ptlaunch.plan import command as commands
+from ptlaunch.plan import hardware
+from ptlaunch.plan.settings import misspelt_variables
+
+# torchrun takes defaults from PET_*, and frameworks take their rank from whichever of these they find first.
+_LEFTOVERS = frozenset(
+    {
+        *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"),
+        *("MASTER_ADDR", "MASTER_PORT", "PTLAUNCH_TOKEN", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
+        *("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_ERROR_FILE"),
+        RUN_DIR_VARIABLE,
+        *(f"PET_{name.upper()}" for name in OPTIONS),
+    }
+)
+
+
+def build(
+    settings: Settings,
+    topology: Topology,
+    host: HostFacts,
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    files: commands.Files,
+    python: str,
+) -> Plan:
+    _check_torchrun_options(settings, host)
+    command, notes = commands.resolve(argv, settings, python, files)
+    nproc, nproc_source = hardware.worker_count(settings, topology, host)
+    environment = {name: value for name, value in environ.items() if name not in _LEFTOVERS}
+
+    defaults = {}
+    local_workers = (topology.task.local_size or 2) if topology.task else nproc
+    if threads := hardware.default_threads(local_workers, host):
+        defaults["OMP_NUM_THREADS"] = str(threads)
+    if command.kind == "program":
+        defaults["PYTHONUNBUFFERED"] = "1"  # so that a killed worker's last lines are not lost
+    for name, value in defaults.items():
+        if not environment.get(name):
+            environment[name] = value
+            notes.append(f"set {name}={value}")
+
+    warnings = [*topology.claims.warnings, *misspelt_variables(environ)]
+    warnings += (finding.as_warning() for finding in hardware.warnings(nproc, topology, host, environ))
+    fault = hardware.fault(settings, host, environ) or commands.check(command, files, host.hostname)
+    if interface := hardware.bad_interface(host, environ):
+        if interface.severity == "warning":
+            warnings.append(interface)
+        else:
+            fault = fault or Outcome(exits.CONFIG, interface)
+    if fault and fault.cause:
+        fault = replace(fault, cause=replace(fault.cause, node_rank=topology.node_rank))
+    plan = Plan(
+        settings, topology, host, command, nproc, nproc_source, environment, tuple(notes), tuple(warnings), fault
+    )
+    if settings.per_node and plan.own_rendezvous and topology.node_rank is None:
+        raise bad_setting(
+            "--per-node in an elastic job needs the roll call to give out ranks",
+            "use c10d, without --exec or --no-roll-call",
+        )
+    return plan
+
+
+def _check_torchrun_options(settings: Settings, host: HostFacts) -> None:
+    for name, claim in settings.given.items():
+        if (
+            OPTIONS[name].owner == "torchrun"
+            and getattr(settings, name)
+            and host.torch
+            and spelling(name) not in host.torch.options
+        ):
+            message = f"{claim.source} is set, but the torchrun of torch {host.torch.version} has no {spelling(name)}"
+            raise bad_setting(message, "remove it, or use a newer torch")

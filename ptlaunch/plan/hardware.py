@@ -1,0 +1,114 @@
+"""How many workers and threads this node gets, and what is wrong with it."""
+
+from collections.abc import Iterator, Mapping
+
+from ptlaunch.model import exits, phrases
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.host import HostFacts
+from ptlaunch.model.plan import Topology
+from ptlaunch.model.settings import Settings
+
+_DOCKER_SHM = 64 * 2**20
+SHM_HINT = "mount an emptyDir with `medium: Memory` at /dev/shm, or give docker --shm-size"
+
+
+def worker_count(settings: Settings, topology: Topology, host: HostFacts) -> tuple[int | str, str]:
+    asked = settings.nproc_per_node
+    origin = f"{settings.given['nproc_per_node'].source}={asked}: " if asked else ""
+    if topology.task:
+        return 1, "one task per worker"
+    if isinstance(asked, int):
+        return asked, settings.given["nproc_per_node"].source
+    if asked == "cpu":
+        return host.usable_cpus, origin + "CPU quota and affinity"
+    if asked not in (None, "auto", "gpu") or (host.foreign_accelerator and not host.gpus.visible):
+        return asked or "auto", origin + "left to torchrun, since NVML cannot see these devices"
+    if host.gpus.visible:
+        return host.gpus.visible, origin + "visible GPUs"
+    if asked == "auto" and host.cpu_quota is not None:
+        return host.usable_cpus, origin + "CPU quota"
+    return 1, origin + "no GPUs"
+
+
+def default_threads(local_workers: int | str, host: HostFacts) -> int | None:
+    """OMP_NUM_THREADS. One worker with no quota is left to torch, which counts cores and respects affinity."""
+    if not isinstance(local_workers, int):
+        return None
+    if local_workers > 1:
+        return 1 if host.gpus.visible else max(1, host.usable_cpus // local_workers)
+    return host.usable_cpus if host.usable_cpus < host.cpus else None
+
+
+def fault(settings: Settings, host: HostFacts, environ: Mapping[str, str]) -> Outcome | None:
+    name = host.hostname
+    if host.gpus.error:
+        hint = "run nvidia-smi there, then repair or avoid the node; to train on its CPUs, set CUDA_VISIBLE_DEVICES=-1"
+        finding = Finding("gpu-driver", f"the GPU driver on {name} does not work", hint, (host.gpus.error,), host=name)
+        return Outcome(exits.FAULTY_NODE, finding)
+    if settings.nproc_per_node == "gpu" and not (host.gpus.visible or host.foreign_accelerator):
+        message = f"{settings.given['nproc_per_node']} asks for a worker per GPU, but {name} has no visible GPU"
+        hint = "request GPUs for the container (nvidia.com/gpu, --gres, --gpus), or use auto"
+        return Outcome(exits.CONFIG, Finding("too-few-gpus", message, hint, _masking(environ), host=name))
+    if host.torch is None and not settings.per_node:
+        message = f"torch is not installed for {host.python} on {name}"
+        return Outcome(exits.CONFIG, Finding("bad-setting", message, "install ptlaunch beside torch", host=name))
+    return None
+
+
+def _masking(environ: Mapping[str, str]) -> tuple[str, ...]:
+    mask = environ.get("CUDA_VISIBLE_DEVICES")
+    return () if mask is None else (f"CUDA_VISIBLE_DEVICES is {mask!r}",)
+
+
+def warnings(nproc: int | str, topology: Topology, host: HostFacts, environ: Mapping[str, str]) -> Iterator[Finding]:
+    gpus = host.gpus
+    needed = topology.task.local_rank + 1 if topology.task else nproc
+    if isinstance(needed, int) and needed > gpus.visible and gpus.present:
+        message = (
+            f"{phrases.counted(needed, 'worker')} on this node, but {phrases.counted(gpus.visible, 'visible GPU')}"
+        )
+        hint = "unless they share on purpose, lower --nproc-per-node: NCCL refuses two ranks on one GPU"
+        if topology.task:
+            hint = (
+                f"this task has LOCAL_RANK {needed - 1}; let it see all the node's GPUs (--gpus-per-node), or use"
+                " device 0"
+            )
+        yield Finding("too-few-gpus", message, hint, _masking(environ))
+    if gpus.visible and host.torch and host.torch.accelerator is None:
+        message = (
+            f"this node has {phrases.counted(gpus.visible, 'GPU')}, but torch {host.torch.version} is built for CPU"
+            " only"
+        )
+        yield Finding("torch-without-cuda", message, "install a CUDA build of torch")
+    if host.shm_bytes is not None and host.shm_bytes <= _DOCKER_SHM:
+        message = f"/dev/shm is only {phrases.size(host.shm_bytes)}, which DataLoader workers and NCCL soon fill"
+        yield Finding("small-shm", message, SHM_HINT)
+
+
+def bad_interface(host: HostFacts, environ: Mapping[str, str]) -> Finding | None:
+    """An error only where the variable is sure to be used: a GPU job may never touch gloo, nor a CPU job NCCL."""
+    gloo, nccl = environ.get("GLOO_SOCKET_IFNAME", ""), environ.get("NCCL_SOCKET_IFNAME", "")
+    on_gpus = bool(host.gpus.visible or host.foreign_accelerator)
+    wrong = []
+    if gloo and not set(gloo.split(",")) <= set(host.interfaces):
+        wrong.append((not on_gpus, "GLOO_SOCKET_IFNAME"))
+    if nccl and not nccl_interfaces(nccl, host.interfaces):
+        wrong.append((on_gpus, "NCCL_SOCKET_IFNAME"))
+    if not wrong:
+        return None
+    fatal, variable = max(wrong)
+    return Finding(
+        "bad-interface",
+        f"{variable}={environ[variable]!r} names an interface that {host.hostname} does not have",
+        f"unset {variable}, or name one of those",
+        (f"its interfaces are {', '.join(host.interfaces)}",),
+        "error" if fatal else "warning",
+        host=host.hostname,
+    )
+
+
+def nccl_interfaces(pattern: str, interfaces: tuple[str, ...]) -> list[str]:
+    """NCCL's syntax: a list of prefixes, which `=` makes exact and `^` excludes."""
+    names = tuple(name.partition(":")[0] for name in pattern.lstrip("^=").split(",") if name)
+    exact = pattern.lstrip("^").startswith("=")
+    return [i for i in interfaces if (i in names if exact else i.startswith(names)) != pattern.startswith("^")]

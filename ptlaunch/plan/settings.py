@@ -1,0 +1,62 @@
+"""Merges options and variables. The order is: option, PTLAUNCH_<OPTION>, PET_<OPTION>."""
+
+import difflib
+from collections.abc import Mapping
+
+from ptlaunch.model import values
+from ptlaunch.model.claims import Claim
+from ptlaunch.model.finding import Finding, bad_setting
+from ptlaunch.model.settings import OPTIONS, Settings, spelling
+
+_EXCLUSIVE = (("module", "no_python"), ("exec", "warm"), ("per_node", "local_rank_arg"))
+
+
+def merge(options: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
+    given, overridden = {}, {}
+    for name in OPTIONS:
+        claims = [Claim(options[name], spelling(name))] if name in options else []
+        for variable in (f"PTLAUNCH_{name.upper()}", f"PET_{name.upper()}"):
+            if values.clean(environ.get(variable, "")):
+                claims.append(Claim(environ[variable], variable))
+            elif variable == "PET_STANDALONE" and variable in environ:  # Kubeflow's way of saying true
+                claims.append(Claim("1", variable))
+        if claims:
+            given[name], overridden[name] = claims[0], tuple(claims[1:])
+    parsed = {name: claim.parse(OPTIONS[name].parse) for name, claim in given.items()}
+    for first, second in _EXCLUSIVE:
+        if parsed.get(first) and parsed.get(second):
+            raise bad_setting(f"{given[first].source} and {given[second].source} exclude each other", "remove one")
+
+    # torchrun's own ways to say the same.
+    conf = parsed.get("rdzv_conf") or {}
+    if text := conf.get("join_timeout") or conf.get("timeout"):
+        parsed.setdefault("join_timeout", Claim(text, "the time-out in --rdzv-conf").parse(values.duration))
+    if "is_host" in conf:
+        Claim(conf["is_host"], "is_host in --rdzv-conf").parse(values.flag)
+    if text := environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT"):
+        parsed.setdefault("shutdown_timeout", Claim(text, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT").parse(values.duration))
+    token = values.clean(environ.get("PTLAUNCH_TOKEN", "")) or None
+    return Settings(**parsed, token=token, given=given, overridden=overridden)
+
+
+def destinations(options: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
+    """Only where the verdict goes, for when another setting is bad."""
+    names = ("report", "termination_log")
+    variables = {f"PTLAUNCH_{name.upper()}" for name in names} & environ.keys()
+    return merge(
+        {name: options[name] for name in names if name in options}, {name: environ[name] for name in variables}
+    )
+
+
+def misspelt_variables(environ: Mapping[str, str]) -> list[Finding]:
+    known = ["TOKEN", "SHIM", *map(str.upper, OPTIONS)]
+    findings = []
+    for name in sorted(
+        name for name in environ if name.upper().startswith("PTLAUNCH_") and name.removeprefix("PTLAUNCH_") not in known
+    ):
+        # Only near misses: Kubernetes injects PTLAUNCH_PORT and the like for a Service of that name.
+        if close := difflib.get_close_matches(name.upper().removeprefix("PTLAUNCH_"), known, 1, 0.85):
+            findings.append(
+                Finding("bad-setting", f"{name} is not a setting", f"did you mean PTLAUNCH_{close[0]}?").as_warning()
+            )
+    return findings

@@ -1,0 +1,122 @@
+"""torchrun's command line and environment for one attempt."""
+
+import math
+from collections.abc import Sequence
+
+from ptlaunch.model import exits, phrases
+from ptlaunch.model.plan import Plan, Seat
+from ptlaunch.model.settings import OPTIONS, spelling
+
+MODULE = "torch.distributed.run"
+
+
+def planned_seat(plan: Plan) -> Seat:
+    """The seat as far as it is known without the network."""
+    topology = plan.topology
+    run_id = topology.job.text if topology.job else "none"
+    port = topology.master_port if plan.own_rendezvous else plan.settings.store_port or topology.master_port
+    return Seat(0, topology.node_rank, topology.nnodes_max, topology.master_addr, port, run_id, task=topology.task)
+
+
+def command_line(plan: Plan, seat: Seat, stand_in: Sequence[str] = (), log_dir: str | None = None) -> list[str]:
+    """The whole command. Without a `stand_in` in front of each worker, `env` gives it what torchrun cannot."""
+    if plan.settings.per_node:
+        return [*stand_in, *plan.command.argv]
+    options = _own_rendezvous(plan, seat) if plan.own_rendezvous else _static(seat) | {"max_restarts": "0"}
+    options = {"nproc_per_node": "1" if seat.task else str(plan.nproc), **options, "rdzv_id": seat.run_id}
+    if log_dir and not writes_logs(plan):
+        options["log_dir"] = log_dir  # otherwise every attempt leaves a folder in /tmp
+    words = [f"{spelling(name)}={value}" for name, value in options.items()]
+    for name, option in OPTIONS.items():
+        if option.owner == "torchrun" and (value := getattr(plan.settings, name)):
+            words.append(spelling(name) if value is True else f"{spelling(name)}={value}")
+    if not stand_in and (variables := _task_variables(seat)):
+        stand_in = ["env", *(f"{name}={value}" for name, value in variables.items())]
+    # After `--` torchrun takes no argument for its own, but it still reads each as a template in which `$$` means `$`.
+    worker = [*stand_in, *plan.command.argv]
+    worker[1:] = (word.replace("$", "$$") for word in worker[1:])
+    if flag := plan.settings.local_rank_arg:
+        number = seat.task.local_rank if seat.task else "${local_rank}"
+        worker.insert(len(stand_in) + (plan.command.target or 0) + 1, f"--{flag.lstrip('-')}={number}")
+    return [plan.host.python, "-u", "-m", MODULE, *words, "--no-python", "--", *worker]
+
+
+def writes_logs(plan: Plan) -> bool:
+    settings = plan.settings
+    return bool(
+        settings.log_dir or settings.redirects or settings.tee or settings.local_ranks_filter or settings.logs_specs
+    )
+
+
+def _static(seat: Seat) -> dict[str, str]:
+    return {
+        "nnodes": str(seat.nnodes),
+        "node_rank": str(seat.node_rank or 0),
+        "master_addr": f"[{seat.store_addr}]" if ":" in seat.store_addr else seat.store_addr,
+        "master_port": str(seat.store_port),
+    }
+
+
+def _own_rendezvous(plan: Plan, seat: Seat) -> dict[str, str]:
+    settings, topology = plan.settings, plan.topology
+    conf = dict(settings.rdzv_conf or {})
+    timeout = str(max(1, math.ceil(settings.join_timeout)))
+    if _is_static(plan):
+        options = _static(seat)
+        conf.setdefault("timeout", timeout)
+    else:
+        options = {
+            "nnodes": f"{topology.nnodes_min}:{topology.nnodes_max}",
+            "rdzv_backend": topology.rdzv_backend,
+            "rdzv_endpoint": phrases.endpoint(seat.store_addr, seat.store_port),
+        }
+        if topology.rdzv_backend == "c10d":
+            conf.setdefault("is_host", str(int(seat.hosts_store)))  # torchrun guesses once, from names
+            conf.setdefault("join_timeout", timeout)
+        if address := settings.local_addr or seat.own_addr:  # peers often cannot resolve a pod's host name
+            options["local_addr"] = address
+    if conf:
+        options["rdzv_conf"] = ",".join(f"{key}={value}" for key, value in conf.items())
+    known = plan.host.torch.options if plan.host.torch else frozenset()
+    if "--shutdown-timeout" in known:
+        options["shutdown_timeout"] = str(math.ceil(settings.shutdown_timeout))
+    if settings.exec and settings.signals_to_handle and "--signals-to-handle" in known:
+        options["signals_to_handle"] = ",".join(map(exits.signal_name, settings.signals_to_handle))
+    return options | {"max_restarts": str(settings.max_restarts)}
+
+
+def _is_static(plan: Plan) -> bool:
+    return plan.topology.node_rank is not None and plan.topology.rdzv_backend in ("static", "c10d")
+
+
+def environment(plan: Plan, seat: Seat) -> dict[str, str]:
+    variables = dict(plan.environment)
+    if plan.settings.per_node:
+        shape = {"NNODES": str(seat.nnodes), "NODE_RANK": str(seat.node_rank), "NPROC_PER_NODE": str(plan.nproc)}
+        shape |= {"MASTER_ADDR": seat.store_addr, "MASTER_PORT": str(seat.store_port)}
+        variables |= shape | {"RANK": shape["NODE_RANK"], "WORLD_SIZE": shape["NNODES"]}
+        variables |= {f"PET_{name}": value for name, value in shape.items()}  # for a torchrun inside the script
+    elif plan.own_rendezvous and not _is_static(plan):
+        variables.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # with a shared store, a scale-up deadlocks
+    return variables
+
+
+def worker_variables(plan: Plan, seat: Seat) -> dict[str, str]:
+    """What each attempt's fresh torchrun cannot know."""
+    variables = _task_variables(seat)
+    if not plan.own_rendezvous:
+        variables["TORCHELASTIC_RESTART_COUNT"] = str(seat.attempt)
+        variables["TORCHELASTIC_MAX_RESTARTS"] = str(seat.max_restarts)
+    return variables
+
+
+def _task_variables(seat: Seat) -> dict[str, str]:
+    if not (task := seat.task):
+        return {}
+    known = {
+        "LOCAL_RANK": task.local_rank,
+        "LOCAL_WORLD_SIZE": task.local_size,
+        "GROUP_RANK": task.machine_rank,
+        "GROUP_WORLD_SIZE": task.machines,
+    }
+    return {name: str(value) for name, value in known.items() if value is not None}

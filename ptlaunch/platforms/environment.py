@@ -1,0 +1,57 @@
+"""What a platform module may look at."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ptlaunch.model import values
+from ptlaunch.model.claims import Claim
+from ptlaunch.model.finding import bad_setting
+
+
+@dataclass(frozen=True)
+class Environment:
+    variables: Mapping[str, str]
+    hostname: str
+    root: Path = Path("/")
+
+    def claim(self, *names: str) -> Claim | None:
+        """The first of these variables that is set and not blank."""
+        for name in names:
+            if text := values.clean(self.variables.get(name, "")):
+                return Claim(text, name)
+        return None
+
+    def text(self, *names: str) -> str:
+        claim = self.claim(*names)
+        return claim.text if claim else ""
+
+    def number(self, *names: str) -> int | None:
+        claim = self.claim(*names)
+        return claim.parse(values.index) if claim else None
+
+    def read(self, path: str) -> str | None:
+        """A file's text, in whichever Unicode encoding it was saved."""
+        try:
+            data = (self.root / path.lstrip("/")).read_bytes()
+        except OSError:
+            return None
+        return data.decode(json.detect_encoding(data), "replace")
+
+    @property
+    def kubernetes(self) -> bool:
+        return "KUBERNETES_SERVICE_HOST" in self.variables
+
+    @property
+    def short_name(self) -> str:
+        return self.hostname.lower().partition(".")[0]
+
+
+def json_of(claim: Claim) -> Any:
+    try:
+        return json.loads(claim.text)
+    except ValueError as error:
+        hint = "restore it, or give the job's shape with --nnodes, --node-rank and --master-addr"
+        raise bad_setting(f"{claim.source} is not valid JSON ({error})", hint) from None

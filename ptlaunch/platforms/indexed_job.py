@@ -1,0 +1,35 @@
+"""Kubernetes Indexed Job, and JobSet, which is made of them."""
+
+from ptlaunch.model.claims import Claims
+from ptlaunch.model.finding import bad_setting
+from ptlaunch.platforms import plain, pods
+from ptlaunch.platforms.environment import Environment
+
+NAME = "kubernetes-indexed-job"
+
+
+def read(env: Environment) -> Claims | None:
+    index = env.claim("JOB_COMPLETION_INDEX")
+    if not index:
+        return None
+    explicit = env.claim("PTLAUNCH_NODE_RANK", "PET_NODE_RANK", *plain.RANK)
+    pod = pods.split_ordinal(env.short_name)
+    stem = pod[0] if pod and str(pod[1]) == index.text else None
+    child = pods.split_ordinal(stem[:-1]) if stem else None
+    in_later_child = bool(child and child[1] > 0 and pods.named_master(env) == f"{child[0]}0-0")
+    if in_later_child and not explicit:
+        error = bad_setting(
+            f"{index} is not a node rank: it starts again in each Job of a JobSet, and {env.short_name} is not in the"
+            " first",
+            "use one Job (replicas: 1) with a pod for each node, or set PET_NODE_RANK",
+        )
+        return Claims("jobset", problem=error.finding)
+    return Claims(
+        "jobset" if child and (child[1] == 0 or in_later_child) else NAME,
+        node_rank=env.claim(*plain.RANK) or index,
+        master_addr=pods.sibling(env, f"{stem}0") if stem else None,
+        host_pattern=(stem, 0) if stem and not explicit else None,
+        index_only=not explicit,
+        address_hint="add a headless Service and name it in the pod's subdomain, or set MASTER_ADDR to JOB-0.SERVICE",
+        dns_hint=pods.DNS_HINT,
+    )

@@ -1,0 +1,84 @@
+"""Slurm. A step may be smaller than its allocation, so the step's variables come first."""
+
+import itertools
+import re
+
+from ptlaunch.model.claims import Claim, Claims, Task
+from ptlaunch.model.finding import bad_setting
+from ptlaunch.platforms.environment import Environment
+
+NAME = "slurm"
+_MOST_NODES = 100_000
+_NODE_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+
+
+def read(env: Environment) -> Claims | None:
+    job = env.text("SLURM_JOB_ID", "SLURM_JOBID")
+    if not (job or env.claim("SLURM_STEP_NUM_NODES")):
+        return None
+    size = env.claim("SLURM_STEP_NUM_NODES")
+    if not size:
+        return _without_srun(env)
+    listed = env.claim(*_NODE_LISTS)
+    hosts = listed.parse(expand_hosts) if listed else []
+    identity = Claim(f"{job}.{env.text('SLURM_RESTART_COUNT') or 0}", "SLURM_JOB_ID")
+    per_node = env.claim("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+    counts = per_node.parse(expand_counts) if per_node else [1]
+    if not per_node or max(counts) == 1:
+        return Claims(NAME, size, env.claim("SLURM_NODEID"), first_node(env), job=identity, hosts=tuple(hosts))
+    machine = env.number("SLURM_NODEID") or 0
+    local_size = counts[machine] if machine < len(counts) else None
+    task = Task(env.number("SLURM_LOCALID") or 0, "SLURM_LOCALID", local_size, machine, len(counts))
+    tasks = env.claim("SLURM_STEP_NUM_TASKS") or Claim(str(sum(counts)), per_node.source)
+    return Claims(NAME, tasks, env.claim("SLURM_PROCID"), first_node(env), task=task, job=identity)
+
+
+def first_node(env: Environment) -> Claim | None:
+    listed = env.claim(*_NODE_LISTS)
+    return Claim(listed.parse(expand_hosts)[0], listed.source) if listed else None
+
+
+def _without_srun(env: Environment) -> Claims:
+    size = env.claim("SLURM_JOB_NUM_NODES", "SLURM_NNODES")
+    if size and size.text != "1":
+        raise bad_setting(
+            f"{size}, but this command was not started by srun, so it runs on the first node only",
+            "start it with `srun ptlaunch ...`, or add --standalone to use this node alone",
+        )
+    return Claims(NAME, size or Claim("1", "SLURM_JOB_ID"), Claim("0", "a batch script"))
+
+
+def expand_hosts(text: str) -> list[str]:
+    """`rack[0-1]_n[08-09],login`, in its own order and with its zero padding."""
+    expected = ValueError("a Slurm node list such as gpu[008-010,015],login1")
+    name = r"(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
+    if not re.fullmatch(rf"{name}(?:[,\s]+{name})*", text):
+        raise expected
+    hosts: list[str] = []
+    for item in re.findall(name, text):
+        parts = [_numbers(part) if odd % 2 else [part] for odd, part in enumerate(re.split(r"[\[\]]", item))]
+        names = list(itertools.islice(map("".join, itertools.product(*parts)), _MOST_NODES + 1))
+        hosts += names
+        if not names or len(hosts) > _MOST_NODES:
+            raise expected
+    return hosts
+
+
+def _numbers(text: str) -> list[str]:
+    numbers: list[str] = []
+    for span in text.split(","):
+        first, _, last = span.partition("-")
+        if not 0 <= int(last or first) - int(first) <= _MOST_NODES:
+            return []
+        numbers += (str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1))
+    return numbers
+
+
+def expand_counts(text: str) -> list[int]:
+    """`2(x3),1` gives [2, 2, 2, 1]."""
+    counts: list[int] = []
+    for item in text.lower().split(","):
+        if not (match := re.fullmatch(r"(\d+)(?:\(x([1-9]\d{0,4})\))?", item.strip())):
+            raise ValueError("Slurm task counts such as 2(x3),1")
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts
