@@ -1,0 +1,112 @@
+"""Whether a worker may be forked from the template, or must start cold."""
+
+import ast
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterator, Mapping
+
+from ptlaunch.model.plan import Command
+
+READ_IN_C = (
+    *("OMP_", "GOMP_", "MKL_NUM_THREADS", "MKL_DYNAMIC", "OPENBLAS_", "TORCH_CPP_", "TORCH_SHOW_CPP_"),
+    *("TORCH_DISTRIBUTED_DEBUG", "TORCH_ALLOW_TF32", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
+    *("TQDM_", "FSSPEC_"),
+)
+"""Prefixes of variables whose reading the template cannot observe: C reads them, or a scan of the whole environment."""
+
+
+def command_obstacle(command: Command, env: Mapping[str, str]) -> str | None:
+    if command.target is None:
+        return "the command is not a Python script"
+    python = shutil.which(command.argv[0], path=env.get("PATH")) or ""
+    # Two virtual environments can share one binary, so the folder counts too.
+    places = {(os.path.realpath(os.path.dirname(path)), os.path.realpath(path)) for path in (python, sys.executable)}
+    if len(places) > 1:
+        return f"{command.argv[0]} is not ptlaunch's own interpreter, {sys.executable}"
+    if options := set(command.argv[1 : command.target]) - {"-u", "-m", "-c"}:
+        return f"the interpreter has options of its own ({' '.join(sorted(options))})"
+    script = command.argv[command.target]
+    if command.kind == "script" and (os.path.isdir(script) or script.endswith((".pyc", ".pyz", ".zip"))):
+        return f"{script} is not a source file"
+    return None
+
+
+def import_obstacle(
+    command: Command,
+    env: Mapping[str, str],
+    template_env: Mapping[str, str],
+    read: Collection[str],
+    loaded: Collection[str],
+) -> str | None:
+    def matters(name: str) -> bool:
+        return name in read or name.startswith(READ_IN_C)
+
+    for name in sorted(env.keys() - {"PYTHONPATH"}):
+        if env[name] != template_env.get(name) and matters(name):
+            return f"{name} differs between the workers and the template, and torch reads it on import"
+    target = command.argv[command.target or 0]
+    folder = os.path.dirname(os.path.realpath(target)) if command.kind == "script" else os.getcwd()
+    for name in loaded:
+        if name not in (*sys.builtin_module_names, "__main__", "sitecustomize") and _module_file(folder, name):
+            return f"{_module_file(folder, name)} has the name of a module that is already imported"
+    for path, name, value in _assignments(command, folder):
+        if matters(name) and (value is None or value != env.get(name)):
+            return f"{os.path.basename(path)} sets {name}, which torch reads on import"
+    return None
+
+
+def _module_file(folder: str, module: str) -> str | None:
+    base = os.path.join(folder, *module.split("."))
+    return next(filter(os.path.isfile, (f"{base}.py", f"{base}/__init__.py")), None)
+
+
+def _assignments(command: Command, folder: str) -> Iterator[tuple[str, str, str | None]]:
+    """Variables that the script, or a module of its own that it imports, sets by name. The worker warns of the rest."""
+    target = command.argv[command.target or 0]
+    queue: list[str | None] = [target]
+    if command.kind == "module":
+        queue = [_module_file(folder, name) for name in (target, f"{target}.__main__", target.partition(".")[0])]
+    seen: set[str] = set()
+    while queue and len(seen) < 200:
+        if (path := queue.pop()) is None or path in seen:
+            continue
+        seen.add(path)
+        is_code = command.kind == "code" and path == target
+        try:
+            tree = ast.parse(path if is_code else _read(path))
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            continue
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                queue += (_module_file(folder, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                queue.append(_module_file(folder, node.module))
+            for key, value in _set_by(node):
+                if (name := _literal(key)) is not None:
+                    yield "the -c text" if is_code else path, name, _literal(value)
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _literal(node: ast.expr | None) -> str | None:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def _set_by(node: ast.AST) -> Iterator[tuple[ast.expr | None, ast.expr]]:
+    if isinstance(node, ast.Assign):
+        for place in node.targets:
+            if isinstance(place, ast.Subscript) and ast.unparse(place.value).endswith("environ"):
+                yield place.slice, node.value
+    elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("setdefault", "putenv", "update"):
+        called = ast.unparse(node.func)
+        if called.endswith(("environ.setdefault", "os.putenv")) and len(node.args) == 2:
+            yield node.args[0], node.args[1]
+        elif called.endswith("environ.update"):
+            yield from ((ast.Constant(keyword.arg), keyword.value) for keyword in node.keywords)
+            for argument in node.args:
+                if isinstance(argument, ast.Dict):
+                    yield from zip(argument.keys, argument.values, strict=True)

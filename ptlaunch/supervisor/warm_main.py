@@ -1,0 +1,87 @@
+"""Turns a fork of the template into what `python -u script.py` would have been. It is loaded there by path."""
+
+import builtins
+import importlib
+import importlib.machinery
+import os
+import runpy
+import signal
+import sys
+import types
+from typing import Any
+
+
+def run(order: dict[str, Any]) -> None:
+    target, kind = order["argv"][order["target"]], order["kind"]
+    sys.orig_argv = order["argv"]
+    sys.argv = [{"script": target, "module": "-m", "code": "-c"}[kind], *order["argv"][order["target"] + 1 :]]
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    _reseed()
+    importlib.invalidate_caches()
+    if probe := order["probe"]:
+        with open(probe, "rb") as source:
+            exec(compile(source.read(), probe, "exec"), {"__name__": "probe", "__file__": probe})
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(
+            0, {"script": os.path.dirname(os.path.realpath(target)), "module": os.getcwd(), "code": ""}[kind]
+        )
+    _watch_variables(frozenset(order["variables"]), tuple(order["prefixes"]))
+
+    # Permanent, unlike runpy.run_path's: pickle looks classes up in it, even in atexit handlers.
+    main = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=importlib.machinery.BuiltinImporter)
+    sys.modules["__main__"] = main
+    try:
+        if kind == "module":
+            runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+        elif kind == "code":
+            exec(compile(target, "<string>", "exec", dont_inherit=True), vars(main))
+        else:
+            path = os.path.join(os.getcwd(), target)
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+    except SystemExit:
+        raise
+    except BaseException as caught:
+        error = caught
+    else:
+        return
+    error.__traceback__ = error.__traceback__.tb_next if error.__traceback__ else None
+    vars(sys).update(last_type=type(error), last_value=error, last_exc=error, last_traceback=error.__traceback__)
+    sys.excepthook(type(error), error, error.__traceback__)
+    sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _reseed() -> None:
+    """Python's own `random` does this by itself after a fork."""
+    sys.modules["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _watch_variables(names: frozenset[str], prefixes: tuple[str, ...]) -> None:
+    """Warns when code sets a variable that the preloaded modules have already read. `os.environ` calls `os.putenv`."""
+    plain, warned = os.putenv, set()
+
+    def putenv(key: Any, value: Any, /) -> None:
+        name = os.fsdecode(key)
+        if (
+            (name in names or name.startswith(prefixes))
+            and name not in warned
+            and os.environ.get(name) != os.fsdecode(value)
+        ):
+            caller: types.FrameType | None = sys._getframe(1)
+            while caller and caller.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+                caller = caller.f_back
+            if caller and not str(caller.f_globals.get("__name__")).startswith("torch."):
+                warned.add(name)
+                print(
+                    f"ptlaunch: warning[bad-setting]: {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+                    f" sets {name}, which torch has already read because of --warm\n  hint: set it in the job's"
+                    " environment, or remove --warm",
+                    file=sys.stderr,
+                )
+        plain(key, value)
+
+    os.putenv = putenv
