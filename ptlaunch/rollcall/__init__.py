@@ -1,0 +1,1 @@
+"""Job membership as a pure state machine, with its sockets and DNS apart from it."""

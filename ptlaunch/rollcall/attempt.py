@@ -1,0 +1,160 @@
+"""One attempt as the lead sees it: when to stop it, and how it ended."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from ptlaunch.model import exits
+from ptlaunch.model.finding import Outcome, node_lost, terminated
+from ptlaunch.model.ranks import AttemptRecord, Failure, RankView
+from ptlaunch.model.settings import Settings
+from ptlaunch.rollcall.messages import Start, Stop
+from ptlaunch.rollcall.outbox import Judge, Outbox
+from ptlaunch.rollcall.roster import Member
+from ptlaunch.rollcall.surveys import Done
+from ptlaunch.rollcall.watch import Watch
+
+FAILURE_GRACE = 5.0
+"""After a failure the others are usually stuck in a dead collective, where no SIGTERM handler can run."""
+CAUSE_WAIT = 2.0
+"""A rank's sockets close before its process ends, so symptoms often arrive before their cause."""
+
+
+class Attempt:
+    def __init__(
+        self,
+        number: int,
+        starts: dict[Member, Start],
+        settings: Settings,
+        resizable: bool,
+        judge: Judge,
+        outbox: Outbox,
+        survey: Callable[[bool, Done], None],
+        now: float,
+    ) -> None:
+        self.number, self.starts, self.members = number, starts, list(starts)
+        self._settings, self._judge, self._outbox, self._survey, self._began = settings, judge, outbox, survey, now
+        self.watch = Watch(self.members, settings, judge, outbox, survey, now)
+        self.progress_at = -settings.node_timeout + now
+        self._resizable = resizable
+        self.stop: Stop | None = None
+        self._purpose: Literal["failure", "signal", "growth"] = "failure"
+        self._states: dict[Member, str] = dict.fromkeys(starts, "running")
+        self._failures: dict[tuple[Member, int | None], Failure] = {}
+        self._leavers: dict[Member, int] = {}
+        self._symptoms_since: float | None = None
+        self._post_mortem: Sequence[RankView] | None = None
+
+    def heard(self, member: Member, now: float) -> None:
+        report = member.report
+        if member not in self._states or member.lost:
+            return
+        if report.signal is not None:
+            self._leavers.setdefault(member, report.signal)
+        if report.attempt != self.number:
+            return
+        if self._states[member] != "stopped" and report.state in ("done", "stopped"):
+            self._states[member] = report.state
+        for failure in report.failures:
+            self._failures[member, failure.outcome.cause.rank if failure.outcome.cause else None] = failure
+        if report.since_collective is not None:
+            self.progress_at = max(self.progress_at, now - report.since_collective)
+        self.watch.heard(member, now)
+
+    def state_of(self, member: Member) -> str:
+        return "lost" if member.lost else self._states[member]
+
+    @property
+    def undisturbed(self) -> bool:
+        """Once a node has finished, the job is about to, and restarting it for a newcomer would be a waste."""
+        return not (self.stop or self._failures) and all(state == "running" for state in self._states.values())
+
+    def make_room(self, why: str) -> None:
+        self._halt("growth", self._settings.shutdown_timeout, why)
+
+    def tick(self, now: float) -> None:
+        quick = min(FAILURE_GRACE, self._settings.shutdown_timeout)
+        if self.stop:
+            if self.stop.grace > quick and self._resizable and self._lost():
+                self._halt(self._purpose, quick, self.stop.why, self.stop.outcome)
+        elif self._succeeded():
+            pass
+        elif self._leavers:
+            self._halt("signal", self._settings.shutdown_timeout, "", self._departure())
+        elif self.watch.hang or self._lost() or any(f.weight != "symptom" for f in self._failures.values()):
+            self._halt("failure", quick, "", self._failure())
+        elif self._failures:
+            if self._symptoms_since is None:
+                self._symptoms_since = now
+                self._survey(False, self._keep_post_mortem)
+            elif self._post_mortem is not None and now >= self._symptoms_since + CAUSE_WAIT:
+                self._halt("failure", quick, "a rank lost its peers", self._failure())
+        else:
+            self.watch.tick(now)
+
+    def ending(self, now: float) -> tuple[AttemptRecord, Outcome] | None:
+        """None until every node's workers have ended."""
+        if any(state == "running" and not member.lost for member, state in self._states.items()):
+            return None
+        ended: Literal["succeeded", "failed", "terminated", "node-lost", "node-left", "node-joined"]
+        lost, resizable = self._lost(), self._resizable
+        sure = any(failure.weight == "cause" for failure in self._failures.values())
+        if not self.stop:
+            if not self._succeeded():
+                return None
+            ended, outcome = "succeeded", Outcome(exits.OK)
+        elif self._leavers and (self._purpose != "failure" or resizable or not (sure or lost or self.watch.hang)):
+            ended, outcome = "node-left" if resizable else "terminated", self._departure()
+        elif lost and (resizable or self._purpose == "growth"):
+            ended, outcome = "node-lost", lost[0].outcome
+        elif self._purpose == "growth":
+            ended, outcome = "node-joined", Outcome(exits.OK)
+        else:
+            outcome = self._failure()
+            ended = "node-lost" if outcome.cause and outcome.cause.code == "node-lost" else "failed"
+        hosts = tuple(member.host for member in self.members)
+        return AttemptRecord(self.number, len(hosts), hosts, round(now - self._began, 3), ended, outcome.cause), outcome
+
+    @property
+    def has_leavers(self) -> bool:
+        return bool(self._leavers)
+
+    def _succeeded(self) -> bool:
+        return not self._failures and all(state == "done" for state in self._states.values())
+
+    def _lost(self) -> list[Failure]:
+        """A node that has done its work is no longer needed, unless others turn out to miss it."""
+        return [
+            Failure(node_lost(member.host, member.seat, member.lost), "cause")
+            for member, state in self._states.items()
+            if member.lost and (state == "running" or (state == "done" and self._failures))
+        ]
+
+    def _departure(self) -> Outcome:
+        member, number = next(iter(self._leavers.items()))
+        return terminated(number, member.host, member.seat)
+
+    def _failure(self) -> Outcome:
+        if self.watch.hang:
+            return self.watch.hang
+        # On a node that is going down, a worker's death is part of that.
+        failures = [f for (m, _), f in self._failures.items() if not (m.lost and f.outcome.exit_code > 128)]
+        failures += self._lost()
+        if not failures:
+            failures = list(self._failures.values())
+        if self.watch.mismatch and all(failure.weight == "symptom" for failure in failures):
+            return Outcome(exits.CONFIG, self.watch.mismatch.as_error())
+        return self._judge.verdict(failures, self._post_mortem or ())
+
+    def _keep_post_mortem(self, ranks: list[RankView], _silent: set[Member]) -> None:
+        self._post_mortem = ranks
+
+    def _halt(
+        self,
+        purpose: Literal["failure", "signal", "growth"],
+        grace: float,
+        why: str,
+        outcome: Outcome | None = None,
+    ) -> None:
+        why = why or (outcome.cause.message if outcome and outcome.cause else "")
+        self._purpose, self.stop = purpose, Stop(self.number, grace, why, outcome)
+        self._outbox.tell(self.members, self.stop)

@@ -1,0 +1,137 @@
+"""Looks up the master and connects to it, afresh each time, and says which stage fails."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import tenacity
+
+from ptlaunch.model import phrases, values
+from ptlaunch.model.finding import Finding
+from ptlaunch.model.plan import Topology
+from ptlaunch.rollcall.channel import Channel
+
+T = TypeVar("T")
+CONNECT_TIMEOUT = 0.9
+_SLOW_CONNECT_TIMEOUT = 3.0
+_LOOK_UP_TIMEOUT = 4.0
+
+
+class Obstacle(Exception):
+    """Something in the way that may clear."""
+
+    def __init__(self, finding: Finding, certain: bool = False) -> None:
+        super().__init__(finding.message)
+        self.finding, self.certain = finding, certain
+
+
+async def persist(action: Callable[[], Awaitable[T]], on_obstacle: Callable[[Obstacle], None]) -> T:
+    """Tries until it works, with jitter so that a thousand nodes do not knock together."""
+
+    def report(state: tenacity.RetryCallState) -> None:
+        if state.outcome and isinstance(error := state.outcome.exception(), Obstacle):
+            on_obstacle(error)
+
+    wait = tenacity.wait_exponential(multiplier=0.01, max=0.1) + tenacity.wait_random(0, 0.3)
+    async for attempt in tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(Obstacle), wait=wait, before_sleep=report
+    ):
+        with attempt:
+            result = await action()
+    return result
+
+
+def look_up(name: str) -> "asyncio.Future[list[str]]":
+    """A name's addresses; none if it has none. The thread is a daemon, so a dead resolver cannot delay the exit."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[list[str]] = loop.create_future()
+
+    def hand_over(found: list[str]) -> None:
+        if not future.done():
+            future.set_result(found)
+
+    def work() -> None:
+        found: list[str] = []
+        with contextlib.suppress(OSError, UnicodeError):
+            found = [str(info[4][0]) for info in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(hand_over, list(dict.fromkeys(found)))
+
+    if values.is_ip(name):
+        future.set_result([name])
+    else:
+        threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+async def connect(address: str, port: int, timeout: float) -> Channel:
+    channel = Channel(*await asyncio.wait_for(asyncio.open_connection(address, port), timeout))
+    if channel.is_to_itself:  # TCP allows that when nothing listens on a local port of the ephemeral range
+        channel.abort()
+        raise ConnectionRefusedError(errno.ECONNREFUSED, "")
+    return channel
+
+
+def reason(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return "the connection was closed" if isinstance(error, EOFError) else "no answer"
+
+
+class Master:
+    """The way to the job's master."""
+
+    def __init__(self, topology: Topology, first_look_up: float) -> None:
+        """No name is looked up before `first_look_up`, on the loop's clock."""
+        self.name, self.port, self._topology = topology.master_addr, topology.master_port, topology
+        self.where = f"{phrases.endpoint(self.name, self.port)} (from {topology.sources['master_addr']})"
+        self._first_look_up = first_look_up
+        self._pending: asyncio.Future[list[str]] | None = None
+        self._known: list[str] = []
+        self._timeouts = 0
+
+    async def addresses(self) -> list[str]:
+        """When the name stops resolving, its last addresses still serve: a restarted container keeps its pod's."""
+        await asyncio.sleep(max(0.0, self._first_look_up - asyncio.get_running_loop().time()))
+        self._pending = self._pending or look_up(self.name)
+        await asyncio.wait([self._pending], timeout=CONNECT_TIMEOUT if self._known else _LOOK_UP_TIMEOUT)
+        if self._pending.done():
+            self._known, self._pending = self._pending.result() or self._known, None
+        if not self._known:
+            raise Obstacle(self.no_answer())
+        return self._known
+
+    async def connect(self, addresses: list[str]) -> Channel:
+        # Mostly short, so that a path that opens is found at once; sometimes long, for a distant master.
+        timeout = _SLOW_CONNECT_TIMEOUT if self._timeouts % 5 == 4 else CONNECT_TIMEOUT
+        errors: dict[str, Exception] = {}
+        for address in sorted(addresses, key=lambda address: ":" in address):
+            try:
+                return await connect(address, self.port, timeout)
+            except (OSError, asyncio.TimeoutError) as error:
+                errors[address] = error
+        if any(getattr(error, "errno", None) == errno.ECONNREFUSED for error in errors.values()):
+            hint = "the master may still be starting; if not, read its log, and check that all nodes have the same port"
+            if all(map(values.is_loopback, errors)):
+                hint = "this is a loopback address: if node 0 runs on another machine, give that machine's address"
+            raise Obstacle(
+                Finding("master-refused", f"nothing listens at {self.where}", hint, (f"tried {', '.join(errors)}",))
+            )
+        self._timeouts += 1
+        raise Obstacle(self.no_answer())
+
+    def no_answer(self) -> Finding:
+        """The stage that has not been passed, for when a try was cut short or met only silence."""
+        if not self._known:
+            message = f"the master's name, {self.name} (from {self._topology.sources['master_addr']}), does not resolve"
+            evidence = ("the DNS server does not answer",) if self._pending else ()
+            return Finding("master-unresolvable", message, self._topology.claims.dns_hint, evidence)
+        hint = "check that the master runs at that address, and that no firewall or NetworkPolicy drops the port"
+        return Finding(
+            "master-unreachable", f"{self.where} cannot be reached", hint, (f"tried {', '.join(self._known)}",)
+        )

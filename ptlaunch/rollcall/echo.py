@@ -1,0 +1,47 @@
+"""Tests the path between two nodes on a port picked at run time, as gloo's and NCCL's are."""
+
+import asyncio
+import contextlib
+
+from ptlaunch.rollcall import dial
+from ptlaunch.rollcall.channel import BROKEN, Channel
+from ptlaunch.rollcall.messages import Check, Checked
+
+PAYLOAD = 20_000
+"""More than two jumbo frames."""
+_ALIVE_TIMEOUT = 2.0
+
+
+async def answer(channel: Channel, instance: str) -> None:
+    """Only a node that the lead has sent knows the instance."""
+    if await channel.read_line(64) == instance.encode():
+        channel.write(b"\n")
+        channel.write(await channel.read_line(PAYLOAD) + b"\n")
+
+
+async def check(order: Check) -> Checked:
+    small_passed = False
+    try:
+        addresses = await asyncio.wait_for(dial.look_up(order.addr), order.timeout)
+        if not addresses:
+            return Checked(order.target, "unreachable", "the name does not resolve")
+        with contextlib.closing(await dial.connect(addresses[0], order.port, order.timeout)) as channel:
+            channel.write(order.target.encode() + b"\n")
+            await asyncio.wait_for(channel.read_line(1), 2 * order.timeout)
+            small_passed = True
+            channel.write(b"." * PAYLOAD + b"\n")
+            await asyncio.wait_for(channel.read_line(PAYLOAD), order.timeout)
+    except (*BROKEN, OverflowError) as error:
+        if small_passed and isinstance(error, asyncio.TimeoutError):
+            return Checked(order.target, "mtu", f"a few bytes came back, but {PAYLOAD:,} did not")
+        return Checked(order.target, "unreachable", dial.reason(error))
+    return Checked(order.target)
+
+
+async def alive(address: str, port: int) -> bool:
+    """Whether a launcher exists. Its kernel accepts for it even while it is paused."""
+    try:
+        (await dial.connect(address, port, _ALIVE_TIMEOUT)).close()
+    except (*BROKEN, OverflowError):
+        return False
+    return True

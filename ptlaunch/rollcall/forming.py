@@ -1,0 +1,64 @@
+"""Chooses the members of the next attempt, and gives each its seat."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ptlaunch.model import exits, phrases
+from ptlaunch.model.claims import Task
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.plan import Seat
+from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.rollcall.roster import SHORT_ATTEMPT, Member, public_address
+
+SETTLE = 2.0
+"""Joins this close together make one change."""
+_LONGEST_SETTLE = 10.0
+_LONGEST_BACK_OFF = 30.0
+
+
+def line_up(members: Iterable[Member], lead: Member, now: float) -> list[Member]:
+    """Those fit to train: the lead, then survivors in their old order, then newcomers as they came."""
+    fit = [
+        member
+        for member in members
+        if member.link is not None and member.report.signal is None and now >= member.benched_until
+    ]
+    return sorted(fit, key=lambda m: (m is not lead, m.node_rank is None, m.node_rank or 0, m.arrived))
+
+
+def settled(newcomers: Sequence[Member], now: float) -> bool:
+    times = [member.arrived for member in newcomers]
+    return not times or now >= min(max(times) + SETTLE, min(times) + _LONGEST_SETTLE)
+
+
+def back_off(history: Sequence[AttemptRecord]) -> float:
+    """Nothing after one quick failure, then 1 s, doubling."""
+    quick = 0
+    for record in reversed(history):
+        if record.duration >= SHORT_ATTEMPT:
+            break
+        quick += record.ended == "failed"
+    return 0.0 if quick < 2 else min(2.0 ** min(quick - 2, 10), _LONGEST_BACK_OFF)
+
+
+def seats(members: Sequence[Member], attempt: int, port: int, run_id: str, max_restarts: int) -> dict[Member, Seat]:
+    public = public_address(members)
+    spread = len({member.address(public) for member in members}) > 1
+    # A scheduler's task that is alone on its machine, or is rank 0, cannot tell by itself that it is one worker.
+    tasks = any(member.join.is_task for member in members)
+    sizes, placed = Counter(member.host for member in members), Counter[str]()
+    machines = {host: index for index, host in enumerate(sizes)}
+    result = {}
+    for rank, member in enumerate(members):
+        host = member.host
+        task = Task(placed[host], "the roll call", sizes[host], machines[host], len(sizes)) if tasks else None
+        placed[host] += 1
+        own = member.address(public) if spread else None
+        result[member] = Seat(attempt, rank, len(members), public, port, run_id, max_restarts, own, task, rank == 0)
+    return result
+
+
+def timed_out(reason: Finding | None, timeout: float) -> Outcome:
+    reason = reason or Finding("missing-nodes", "the nodes were not ready in time", "raise --join-timeout")
+    limit = f"the job did not form within {phrases.seconds(timeout)} (--join-timeout)"
+    return Outcome(exits.NOT_FORMED, reason.as_error().adding(limit))

@@ -1,0 +1,104 @@
+"""The first lines of a connection: versions, then each side's proof of the token. The member proves first."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+import struct
+
+from ptlaunch.model import codec
+from ptlaunch.model.finding import Finding, LaunchError
+from ptlaunch.rollcall import dial, wire
+from ptlaunch.rollcall.channel import BROKEN, Channel
+
+TIMEOUT = 5.0
+_GREETING_TIMEOUT = 3.0
+STORE_HELLO = struct.pack("=BI", 0, 0x3C85F7CE)
+"""How a client of torch's TCPStore begins."""
+_STORE_COUNT_KEYS = b"\x07"
+_TOKEN_HINT = "give every node the same PTLAUNCH_TOKEN, or none"
+
+
+async def _read(channel: Channel, kind: type[codec.T]) -> codec.T:
+    return codec.load(kind, codec.parse(await channel.read_line(wire.HANDSHAKE_BYTES)))
+
+
+def _unlike_versions(peer: str, version: int) -> Finding:
+    message = f"{peer} speaks version {version} of the roll call, and this ptlaunch speaks version {wire.VERSION}"
+    return Finding("version-skew", message, "install the same release of ptlaunch on every node")
+
+
+async def as_lead(channel: Channel, token: str | None) -> Finding | None:
+    """None if the peer may join. Raises one of `BROKEN` for a peer that is not worth a word."""
+    channel.buffer += await channel.reader.read(wire.HANDSHAKE_BYTES)
+    peer = f"a node at {channel.peer_addr}"
+    if channel.buffer.startswith(STORE_HELLO):
+        message = (
+            f"{peer} expects torch's store on the master port: it runs plain torchrun, or its script fixes the port"
+        )
+        return Finding("not-a-lead", message, "start every node with ptlaunch, and let scripts read MASTER_PORT")
+    if not channel.buffer.startswith(b"{"):
+        raise EOFError
+    greeting, nonce = await _read(channel, wire.Greeting), secrets.token_hex(16)
+    channel.write(codec.dumps(wire.Greeting(wire.VERSION, nonce)))
+    if greeting.ptlaunch != wire.VERSION:
+        return _unlike_versions(peer, greeting.ptlaunch)
+    if not wire.verify(await _read(channel, wire.Proof), token, "member", greeting.nonce, nonce):
+        channel.write(codec.dumps(wire.Proof("", accepted=False)))
+        return Finding("bad-token", f"{peer} was refused, because its token is not the lead's", _TOKEN_HINT)
+    channel.write(codec.dumps(wire.Proof(wire.prove(token, "lead", greeting.nonce, nonce))))
+    return None
+
+
+async def as_member(
+    channel: Channel, token: str | None, master: dial.Master, patience: float = _GREETING_TIMEOUT
+) -> None:
+    nonce = secrets.token_hex(16)
+    channel.write(codec.dumps(wire.Greeting(wire.VERSION, nonce)))
+    line = b""
+    try:
+        line = await asyncio.wait_for(channel.read_line(wire.HANDSHAKE_BYTES), patience)
+        greeting = codec.load(wire.Greeting, codec.parse(line))
+        if greeting.ptlaunch != wire.VERSION:
+            raise LaunchError(_unlike_versions(f"the lead at {master.where}", greeting.ptlaunch))
+        channel.write(codec.dumps(wire.Proof(wire.prove(token, "member", nonce, greeting.nonce))))
+        line = b""
+        proof = await asyncio.wait_for(_read(channel, wire.Proof), TIMEOUT)
+    except BROKEN as error:
+        raise await _stranger(channel, line + channel.buffer, error, master) from None
+    if not (proof.accepted and wire.verify(proof, token, "lead", nonce, greeting.nonce)):
+        mine = f"this node has {'a' if token else 'no'} PTLAUNCH_TOKEN"
+        raise LaunchError(
+            Finding("bad-token", f"this node and the lead at {master.where} do not share a token", _TOKEN_HINT, (mine,))
+        )
+
+
+async def _stranger(channel: Channel, said: bytes, error: Exception, master: dial.Master) -> dial.Obstacle:
+    no_sidecar = 'turn sidecar injection off for the job\'s pods (sidecar.istio.io/inject: "false")'
+    certain = True
+    if re.search(rb"(?i)envoy|istio", said):
+        who, hint = "an Envoy proxy, such as an Istio sidecar, answers", no_sidecar
+    elif said:
+        who = "an HTTP server answers" if said.startswith(b"HTTP/") else "another program answers"
+        hint = "check the master's address, and choose a port that nothing else uses"
+    elif await is_torch_store(channel.peer_addr, master.port):
+        who = "torch's own store answers, so that node runs plain torchrun, or ptlaunch with --exec or --no-roll-call"
+        hint = "start every node the same way, or add --no-roll-call here"
+    elif isinstance(error, asyncio.TimeoutError):
+        who, certain = "it accepts connections and then says nothing", False
+        hint = "another program may hold the port, or the lead may be frozen"
+    else:
+        who, certain = "it accepts connections and closes them, as a proxy does when nothing is behind it", False
+        hint = f"if the master is up, {no_sidecar}"
+    return dial.Obstacle(Finding("not-a-lead", f"no ptlaunch lead is at {master.where}", hint, (who,)), certain)
+
+
+async def is_torch_store(address: str, port: int) -> bool:
+    """Asks for the number of keys, which changes nothing in a store."""
+    with contextlib.suppress(*BROKEN):
+        channel = await dial.connect(address, port, dial.CONNECT_TIMEOUT)
+        with contextlib.closing(channel):
+            channel.write(STORE_HELLO + _STORE_COUNT_KEYS)
+            (keys,) = struct.unpack("=q", await asyncio.wait_for(channel.reader.readexactly(8), dial.CONNECT_TIMEOUT))
+            return bool(0 <= keys < 2**32)
+    return False

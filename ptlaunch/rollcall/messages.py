@@ -1,0 +1,188 @@
+"""What members and the lead say to each other. Nothing that goes to every member grows with the job's size."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ptlaunch.model.claims import Claim
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.plan import Seat
+from ptlaunch.model.ranks import AttemptRecord, Failure, JobView, RankView
+
+MOST_ATTEMPTS = 200
+MOST_MEMBERS = 32
+Detail = Literal["phase", "usage", "stacks"]
+
+
+def brief(record: AttemptRecord) -> AttemptRecord:
+    return replace(record, members=record.members[:MOST_MEMBERS])
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What must outlive the lead. Every member holds a copy and brings it to the next one."""
+
+    run_id: str = ""
+    restarts: int = 0
+    history: tuple[AttemptRecord, ...] = ()
+
+    @property
+    def next_attempt(self) -> int:
+        return self.history[-1].attempt + 1 if self.history else 0
+
+    def after(self, record: AttemptRecord, restarts: int) -> "Memory":
+        return Memory(self.run_id, restarts, (*self.history, record))
+
+    def brief(self) -> "Memory":
+        return replace(self, history=tuple(map(brief, self.history[-MOST_ATTEMPTS:])))
+
+
+@dataclass(frozen=True)
+class Report:
+    """A member's whole state, so that sending it again repairs any loss. It is also the heartbeat."""
+
+    attempt: int | None = None
+    state: Literal["idle", "running", "done", "stopped"] = "idle"
+    failures: tuple[Failure, ...] = ()
+    signal: int | None = None
+    """This node was told to stop."""
+    still: float = 0.0
+    """Seconds since any of its ranks moved."""
+    since_collective: float | None = None
+    waiting: bool = False
+    odd_init: bool = False
+
+
+@dataclass(frozen=True)
+class Versions:
+    python: str = ""
+    torch: str = ""
+    driver: str = ""
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Join:
+    instance: str
+    """Random for each launcher process. It tells a reconnection from a replacement."""
+    host: str
+    node_rank: int | None
+    nnodes_min: int
+    nnodes_max: int
+    size_source: str = "default"
+    rank_source: str = "default"
+    addr: str = ""
+    echo_port: int = 0
+    job: Claim | None = None
+    is_task: bool = False
+    versions: Versions = field(default_factory=Versions)
+    fault: Outcome | None = None
+    memory: Memory = field(default_factory=Memory)
+    last_seat: int | None = None
+    report: Report = field(default_factory=Report)
+
+
+@dataclass(frozen=True)
+class Checked:
+    target: str
+    problem: Literal["", "unreachable", "mtu"] = ""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """For `ptlaunch status` or `ptlaunch stacks`, typed on the asking node."""
+
+    id: int
+    stacks: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: int
+    ranks: tuple[RankView, ...]
+
+
+@dataclass(frozen=True)
+class Welcome:
+    host: str
+    echo_port: int
+    attempt: int | None
+    """The running attempt, if this member is in it."""
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Beat:
+    urgent: bool = False
+    """Report at once."""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    reason: Finding | None = None
+    text: str = ""
+    certain: bool = False
+    spare: bool = False
+
+
+@dataclass(frozen=True)
+class Notice:
+    finding: Finding | None = None
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Check:
+    target: str
+    addr: str
+    port: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Start:
+    seat: Seat
+    members: tuple[str, ...] = ()
+    lead_answers: bool = True
+    """The lead's echo port can be reached, so a failure to reach it later means that the lead is gone."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    attempt: int
+    grace: float
+    """From SIGTERM to SIGKILL."""
+    why: str
+    outcome: Outcome | None = None
+    """The verdict so far, for a member that then loses the lead."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    record: AttemptRecord
+    restarts: int
+    sequel: str = ""
+    """What happens next; empty when the verdict follows."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The member is to exit: the job is over, or the member is refused."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Survey:
+    id: int
+    detail: Detail
+
+
+@dataclass(frozen=True)
+class View:
+    id: int
+    job: JobView
+
+
+FromMember = Join | Report | Checked | Ask | Answer
+FromLead = Welcome | Beat | Waiting | Notice | Check | Start | Stop | Ended | Verdict | Survey | View

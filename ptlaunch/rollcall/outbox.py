@@ -1,0 +1,47 @@
+"""What the lead's state machine wants done. It has no sockets and no clock of its own."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.ranks import Failure, RankView
+from ptlaunch.rollcall.messages import FromLead
+from ptlaunch.rollcall.roster import Member
+
+LOCAL = 0
+"""The link of the lead's own node, which is a member like any other."""
+
+
+@dataclass(frozen=True)
+class Send:
+    links: tuple[int, ...]
+    message: FromLead
+
+
+@dataclass(frozen=True)
+class Close:
+    link: int
+
+
+@dataclass(frozen=True)
+class Dial:
+    """See whether a disconnected launcher still exists, and call `Lead.gone` if not."""
+
+    instance: str
+    addr: str
+    port: int
+
+
+class Outbox(list[Send | Close | Dial]):
+    def tell(self, members: Iterable[Member], message: FromLead) -> None:
+        if links := tuple(member.link for member in members if member.link is not None):
+            self.append(Send(links, message))
+
+
+class Judge(Protocol):
+    """The diagnosis that the lead needs."""
+
+    def verdict(self, failures: Sequence[Failure], ranks: Sequence[RankView]) -> Outcome: ...
+    def stall(self, ranks: Sequence[RankView], waited: float) -> Finding | None: ...
+    def mismatch(self, ranks: Sequence[RankView]) -> Finding | None: ...

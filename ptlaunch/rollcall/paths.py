@@ -1,0 +1,90 @@
+"""Which paths between nodes to test before an attempt: each node to the next and to the lead, so fewer than 2N."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ptlaunch.model.finding import Finding
+from ptlaunch.rollcall.messages import Check, Checked
+from ptlaunch.rollcall.roster import Member
+
+_FIRST_TIMEOUT = 1.5
+_LAST_TIMEOUT = 5.0
+_RETRY = 0.5
+
+
+@dataclass
+class _Path:
+    source: Member
+    target: Member
+    addr: str
+    due: float = 0.0
+    tries: int = 0
+    passed: bool = False
+    fault: Finding | None = None
+
+
+class Paths:
+    def __init__(self) -> None:
+        self._paths: dict[tuple[str, str], _Path] = {}
+
+    def require(self, members: Sequence[Member], public: str, proven: frozenset[Member] = frozenset()) -> None:
+        """Sets the paths for these members, the lead first. Those between `proven` members need no test."""
+        ring = zip(members, (*members[1:], members[0]), strict=True)
+        pairs = (*ring, *((member, members[0]) for member in members[1:]))
+        known, self._paths = self._paths, {}
+        for source, target in pairs:
+            if source is not target and not (source in proven and target in proven):
+                key = source.join.instance, target.join.instance
+                self._paths[key] = known.get(key) or _Path(source, target, target.address(public))
+
+    def clear(self) -> None:
+        self._paths = {}
+
+    def due(self, now: float) -> Iterator[tuple[Member, Check]]:
+        for path in self._paths.values():
+            if not path.passed and now >= path.due:
+                timeout = min(_FIRST_TIMEOUT + path.tries, _LAST_TIMEOUT)
+                path.tries, path.due = path.tries + 1, now + 4 * timeout
+                yield path.source, Check(path.target.join.instance, path.addr, path.target.join.echo_port, timeout)
+
+    def record(self, source: Member, result: Checked, now: float, advisory: bool) -> tuple[Member, Finding] | None:
+        """For a failure, gives the later of the two to arrive, which is the likelier culprit, and the finding."""
+        path = self._paths.get((source.join.instance, result.target))
+        if path is None or path.passed:
+            return None
+        path.passed, path.due = advisory or not result.problem, now + _RETRY
+        path.fault = _finding(path, result) if result.problem else None
+        return (max(path.source, path.target, key=lambda m: m.arrived), path.fault) if path.fault else None
+
+    @property
+    def passed(self) -> bool:
+        return all(path.passed for path in self._paths.values())
+
+    @property
+    def fault(self) -> Finding | None:
+        faults = [path.fault for path in self._paths.values() if path.fault]
+        if len(faults) < 2:
+            return faults[0] if faults else None
+        return faults[0].adding(
+            f"{len(faults)} of the {len(self._paths)} paths tested fail; another: {faults[1].message}"
+        )
+
+
+def _finding(path: _Path, result: Checked) -> Finding:
+    source, target = path.source, path.target
+    evidence = [f"to {path.addr}, port {target.join.echo_port}: {result.detail}"]
+    if result.problem == "mtu":
+        code, message = (
+            "mtu-black-hole",
+            f"small packets pass between {source.label} and {target.label}, but large ones do not",
+        )
+        hint = "give the nodes' interfaces an MTU that the network carries (an overlay needs room for its headers)"
+    else:
+        code, message = "peer-unreachable", f"{source.label} cannot connect to {target.label}"
+        hint = (
+            "torch, gloo and NCCL use ports picked at run time, so allow all TCP between the nodes "
+            "(NetworkPolicy, firewall, host networking); --no-network-check skips this test"
+        )
+        if target.seen_addr and target.seen_addr != path.addr:
+            evidence.append(f"{target.host} reached the lead from {target.seen_addr}, so it may be behind NAT")
+    return Finding(code, message, hint, tuple(evidence), node_rank=target.node_rank, host=target.host)
