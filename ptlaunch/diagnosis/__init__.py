@@ -1,0 +1,1 @@
+"""Pure: evidence to findings, and the catalogue of findings."""

@@ -1,0 +1,301 @@
+"""A page for every finding's code. `ptlaunch explain CODE` and docs/findings.md are both made from it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Page:
+    code: str
+    stage: str
+    exit_code: str
+    meaning: str
+    remedy: str
+
+
+def _stage(stage: str, *pages: tuple[str, str, str, str]) -> dict[str, Page]:
+    return {code: Page(code, stage, *rest) for code, *rest in pages}
+
+
+_PLAN = _stage(
+    "Plan",
+    (
+        "bad-setting",
+        "2 for an option, 78 for a variable",
+        (
+            "A setting cannot be read, contradicts another, or is missing. ptlaunch never guesses a rank or a size. "
+            "As a warning, it is a setting that was ignored or looks unintended."
+        ),
+        "The message names the setting and where it came from. `ptlaunch plan` shows every value with its source.",
+    ),
+    (
+        "loopback-master",
+        "78",
+        (
+            "Inside Kubernetes, a node other than node 0 was given a loopback address for the master, so it would wait"
+            " for itself."
+        ),
+        (
+            "Remove the override and keep the operator's address. Pods that share a machine through hostNetwork need"
+            " that machine's IP address."
+        ),
+    ),
+    (
+        "too-few-gpus",
+        "78, the worker's own, or a warning",
+        (
+            "There are more workers than visible GPUs. That is a warning, since sharing can be deliberate. "
+            "It is an error when `--nproc-per-node gpu` finds none, or when a worker fails for it."
+        ),
+        (
+            "Request GPUs for the container, check CUDA_VISIBLE_DEVICES, or lower --nproc-per-node. Time-sliced"
+            " replicas count as one GPU, and a process sees one MIG instance."
+        ),
+    ),
+    (
+        "gpu-driver",
+        "201",
+        (
+            "The NVIDIA driver's library is there, but it fails, crashes or does not answer within --gpu-timeout."
+            " ptlaunch does not fall back to the CPU by itself."
+        ),
+        (
+            "Run nvidia-smi on the node. A version mismatch needs a reboot; an unknown error often needs a new"
+            " container. To use the CPU, set CUDA_VISIBLE_DEVICES=-1."
+        ),
+    ),
+    (
+        "torch-without-cuda",
+        "a warning",
+        "The node has GPUs, but the torch beside ptlaunch is a CPU-only build.",
+        "Install a CUDA build. A later `pip install` in the image may have replaced the original.",
+    ),
+    (
+        "small-shm",
+        "a warning",
+        "/dev/shm has the container default of 64 MB. DataLoader workers and NCCL pass data through it.",
+        "Mount an emptyDir with `medium: Memory` at /dev/shm, or give docker --shm-size.",
+    ),
+    (
+        "bad-interface",
+        "78, or a warning",
+        (
+            "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME names no usable interface of this node. It is a warning for a"
+            " backend that the job may not use."
+        ),
+        (
+            "Unset the variable: ptlaunch sets gloo's when it is needed. Interface names in a pod differ from those of"
+            " its machine."
+        ),
+    ),
+    (
+        "command-not-found",
+        "127; 126 if it cannot be executed",
+        "The command, its script, or the interpreter in its #! line does not exist or cannot be executed.",
+        "Check the spelling, the working directory, the volume mounts, the executable bit and the line endings.",
+    ),
+)
+_FORMING = _stage(
+    "Forming",
+    (
+        "master-unresolvable",
+        "200 after --join-timeout",
+        "The master's name has no address. That is normal until its pod runs, and CoreDNS remembers a miss for 30 s.",
+        (
+            "In Kubernetes the pod needs a headless Service that selects it, named in its `subdomain`. A readiness"
+            " probe hides the name unless the Service has `publishNotReadyAddresses: true`."
+        ),
+    ),
+    (
+        "master-refused",
+        "200 after --join-timeout",
+        "The master's address answers, but nothing listens on the port.",
+        "Read node 0's log: it may be starting, may have exited, or may use another port.",
+    ),
+    (
+        "master-unreachable",
+        "200 after --join-timeout",
+        "Connections to the master get no answer, or there is no route to it.",
+        "Check the address, and that no firewall, security group or NetworkPolicy drops the port.",
+    ),
+    (
+        "not-a-lead",
+        "200 after --join-timeout",
+        (
+            "Something accepts connections on the master port, but it is not ptlaunch: a service mesh's sidecar,"
+            " another program, or plain torchrun."
+        ),
+        (
+            "Turn sidecar injection off, choose another port, or start all nodes the same way. With --no-roll-call,"
+            " ptlaunch can join plain torchrun."
+        ),
+    ),
+    (
+        "port-in-use",
+        "200 after --join-timeout",
+        "Node 0 cannot open the master port or the store's. It keeps trying, since an earlier job may still be ending.",
+        "End the process that the finding names, or choose another port.",
+    ),
+    (
+        "missing-nodes",
+        "200 after --join-timeout",
+        "Some nodes have not reported to the lead.",
+        (
+            "See whether they are scheduled, and read their logs. An Indexed Job needs `parallelism` equal to"
+            " `completions`, and a StatefulSet needs `podManagementPolicy: Parallel`."
+        ),
+    ),
+    (
+        "duplicate-rank",
+        "78 on the refused node",
+        (
+            "Two live nodes claim the same rank. The later is refused. A node that replaces a dead or ending one is not"
+            " a duplicate."
+        ),
+        "Give each node its own rank. The usual cause is a RANK or --node-rank that is fixed in the pod template.",
+    ),
+    (
+        "size-mismatch",
+        "78 on the refused node",
+        "A node and the lead disagree on the number of nodes, or on whether ranks are fixed.",
+        "Give all nodes the same value. WORLD_SIZE is read as a number of nodes; PET_NNODES wins over it.",
+    ),
+    (
+        "wrong-job",
+        "78 on the refused node",
+        "A node reached the lead of another job, going by --rdzv-id or the platform's name for the job.",
+        "Correct the master's address. Jobs that share a machine need different ports.",
+    ),
+    (
+        "bad-token",
+        "78 on the refused node",
+        "A node and the lead do not have the same PTLAUNCH_TOKEN, or only one of them has one.",
+        "Give every node the same value, from one Secret.",
+    ),
+    (
+        "peer-unreachable",
+        "200 after --join-timeout",
+        (
+            "One node cannot connect to another on a port picked at run time, as torch's store, gloo and NCCL will"
+            " have to."
+        ),
+        (
+            "Allow all TCP between the nodes, in both directions and without NAT. If the workers use another network,"
+            " name it in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, or pass --no-network-check."
+        ),
+    ),
+    (
+        "mtu-black-hole",
+        "200 after --join-timeout",
+        (
+            "A few bytes pass between two nodes, but full-size packets vanish. The job would connect, and hang at its"
+            " first real tensor."
+        ),
+        "Lower the interfaces' MTU to what the network carries, or let ICMP's `packet too big` through.",
+    ),
+    (
+        "version-skew",
+        "a warning; 78 for unlike roll-call versions",
+        "A node differs from the rest in torch, Python, GPU driver or number of GPUs.",
+        "If that is not meant, pin the image by digest, and look at the named node's driver and GPUs.",
+    ),
+)
+_RUNNING = _stage(
+    "Running",
+    (
+        "worker-exception",
+        "the worker's own",
+        "A Python exception ended a worker. Errors that only say that a peer went away are never chosen over it.",
+        "The whole traceback is in the log of the named host.",
+    ),
+    (
+        "worker-exit",
+        "the worker's own",
+        "A worker, or torchrun, exited with a code other than 0, and no uncaught exception was seen.",
+        (
+            "Read the end of that host's log. Frameworks that catch exceptions and call sys.exit end like this, as does"
+            " any exception with --no-probe."
+        ),
+    ),
+    (
+        "worker-signal",
+        "128 + the signal",
+        (
+            "A signal that ptlaunch did not send killed a worker, or torchrun. After a crash, the evidence has the"
+            " Python stack."
+        ),
+        (
+            "SIGSEGV and SIGABRT come from native code: check that extensions were built for this torch. SIGKILL comes"
+            " from another process."
+        ),
+    ),
+    (
+        "out-of-memory",
+        "137 for the kernel's kill, else the worker's own",
+        (
+            "The kernel killed a process for host memory, as the cgroup's counter shows, or an allocation failed on the"
+            " GPU or the host. The message says which."
+        ),
+        (
+            "For the host, raise the limit or use fewer loader workers; a memory-backed /dev/shm counts toward the"
+            " limit. For the GPU, shrink the batch or the model."
+        ),
+    ),
+    (
+        "shm-exhausted",
+        "the worker's own",
+        "/dev/shm filled up, usually with DataLoader batches.",
+        "Mount a larger one, or lower num_workers and prefetch_factor.",
+    ),
+    (
+        "nested-launcher",
+        "78",
+        "The command is a wrapper that starts torchrun or ptlaunch again, so N workers would start N each.",
+        "Let the wrapper run `python train.py`, or add --per-node, which gives the inner torchrun its PET_* variables.",
+    ),
+    (
+        "node-lost",
+        "202",
+        (
+            "A node's launcher is gone, or has been silent for --node-timeout while no collective completed. In an"
+            " elastic job, or with restarts left, it is a warning."
+        ),
+        "Look at the scheduler's events for that node. With --max-restarts, the others wait for its replacement.",
+    ),
+    (
+        "terminated",
+        "128 + the signal",
+        "A node was told to stop. In a job of fixed size all ranks then get SIGTERM, and --shutdown-timeout to save.",
+        "The scheduler's events for the named node say why. Keep the pod's grace period above --shutdown-timeout.",
+    ),
+    (
+        "init-stalled",
+        "a warning; 203 with --hang-timeout",
+        "Some ranks have waited in init_process_group for --stall-report, and nothing has moved.",
+        "The finding says where the absent ranks are. Move slow work, such as downloads, after the call.",
+    ),
+    (
+        "init-mismatch",
+        "a warning; 78 if the job then fails",
+        "The script gave init_process_group ranks, a world size or an address that cannot work.",
+        "Call it with the backend alone. A script that spawns its own workers needs --per-node.",
+    ),
+    (
+        "collective-stalled",
+        "a warning; 203 with --hang-timeout",
+        (
+            "Some ranks have waited in a collective for --stall-report, and nothing has moved. It is the cause when"
+            " torch's own time-out ends the wait."
+        ),
+        (
+            "Look at the odd rank's line. Unequal numbers of batches and rank-dependent branches are the usual reasons."
+            " If all ranks are in one collective, suspect the network."
+        ),
+    ),
+    (
+        "slow-node",
+        "a warning",
+        "In `ptlaunch doctor --job`, one node computes or transfers at under a third of the typical node's speed.",
+        "Check that node's limits, its neighbours, GPU throttling and its link; or avoid it.",
+    ),
+)
+PAGES = _PLAN | _FORMING | _RUNNING

@@ -1,0 +1,134 @@
+"""Why one worker ended."""
+
+import signal
+from dataclasses import dataclass, replace
+
+from ptlaunch.diagnosis import signatures
+from ptlaunch.model import exits, phrases
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.host import MemoryState
+from ptlaunch.model.ranks import Failure, Frame, Raised, RankView, Weight, users_frame
+
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_SHM_NEARLY_FULL = 0.05
+_MOST_FRAMES = 4
+
+
+@dataclass(frozen=True)
+class Death:
+    view: RankView
+    status: int
+    """An exit code, or minus the signal."""
+    raised: Raised | None = None
+    crash_stack: tuple[Frame, ...] = ()
+    memory: MemoryState = MemoryState()  # noqa: RUF009
+    new_oom_kills: int = 0
+    wrapped: bool = False
+    """A wrapper stands around Python, so 128 + N is its report of signal N."""
+    nested: bool = False
+
+
+def explain(death: Death) -> Failure:
+    view, code = death.view, exits.of_status(death.status)
+    number = -death.status if death.status < 0 else code - 128 if death.wrapped and 128 < code < 160 else None
+    if death.nested:
+        return nested_launcher(view)
+    if death.raised and number != signal.SIGKILL:
+        finding, weight = _exception(death, death.raised)
+    elif number is not None:
+        finding, weight = _signal(death, number)
+    else:
+        hint = f"what it printed last is in the log of {view.host}"
+        finding, weight = Finding("worker-exit", f"{view.label} exited with code {code}", hint), "maybe"
+    return Failure(Outcome(code, _placed(finding, view)), weight)
+
+
+def nested_launcher(view: RankView) -> Failure:
+    finding = Finding(
+        "nested-launcher",
+        f"the command of {view.label} starts a launcher again, so each worker would start a whole node's workers",
+        "let the wrapper script run `python train.py` instead, or add --per-node to run it once per node",
+    )
+    return Failure(Outcome(exits.CONFIG, _placed(finding, view)), "cause")
+
+
+def torchrun_ended(status: int, node_rank: int, host: str, started_workers: bool, new_oom_kills: int) -> Failure:
+    how = f"was killed by {exits.signal_name(-status)}" if status < 0 else f"exited with code {status}"
+    message = (
+        f"torchrun on node {node_rank} ({host}) {how}{'' if started_workers else ' before it started the workers'}"
+    )
+    code, hint = "worker-signal" if status < 0 else "worker-exit", f"its own output is in the log of {host}"
+    if status == -signal.SIGKILL and new_oom_kills:
+        code, hint = "out-of-memory", signatures.HOST_MEMORY_HINT
+    finding = Finding(code, message, hint, node_rank=node_rank, host=host)
+    return Failure(Outcome(exits.of_status(status) or exits.FAILED, finding), "cause" if status < 0 else "maybe")
+
+
+def _placed(finding: Finding, view: RankView) -> Finding:
+    return replace(finding, rank=view.rank, node_rank=view.node_rank, host=view.host)
+
+
+def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
+    view = death.view
+    lines = raised.message.strip().split("\\n")
+    summary = phrases.printable(raised.type.rpartition(".")[2] + (f": {lines[0]}" if lines[0] else ""), 400)
+    evidence = [f"at {frame}"] if (frame := users_frame(raised.frames)) else []
+    if len(lines) > 1 and "Traceback" in raised.message:  # a DataLoader worker's error ends with the original
+        evidence += [line.strip() for line in lines if line.strip()][-1:]
+    texts = (f"{raised.type}: {raised.message}", *raised.chain)
+    signature = next(filter(None, map(signatures.recognise, texts)), None)
+    loader_died = any("DataLoader worker" in text and ("killed" in text.lower() or "exited" in text) for text in texts)
+    if loader_died and death.new_oom_kills:
+        return _oom_kill(death, f"a DataLoader worker of {view.label}"), "cause"
+    if (signature and signature.code == "shm-exhausted") or (loader_died and _shm_is_full(death.memory)):
+        return _shm(death, summary, *evidence), "cause"
+    if signature and signature.code:
+        return Finding(
+            signature.code, f"{view.label} {signature.meaning}", signature.hint, (summary, *evidence)
+        ), "cause"
+    hint = signature.hint if signature else f"the full traceback is in the log of {view.host}"
+    if raised.type.endswith("ProcessRaisedException") and view.world_size > 1 and not view.sample.groups:
+        hint += "; the script spawns processes, and if they are its workers it needs --per-node"
+    finding = Finding("worker-exception", f"{view.label} raised {summary}", hint, tuple(evidence))
+    return finding, "symptom" if signature else "cause"
+
+
+def _signal(death: Death, number: int) -> tuple[Finding, Weight]:
+    view = death.view
+    if number == signal.SIGKILL and death.new_oom_kills:
+        return _oom_kill(death, view.label), "cause"
+    stack = [frame for at, frame in enumerate(death.crash_stack) if at == 0 or frame.is_users][:_MOST_FRAMES]
+    evidence = [f"{'called from' if at else 'at'} {frame}" for at, frame in enumerate(stack)]
+    if number == signal.SIGBUS and _shm_is_full(death.memory):
+        return _shm(death, "it was killed by SIGBUS", *evidence), "cause"
+    weight: Weight = "cause" if number in (*_CRASHES, signal.SIGKILL) else "maybe"
+    hint = "the signal came from outside ptlaunch; look for what sent it"
+    if number in (*_CRASHES, signal.SIGABRT):
+        hint = f"native code crashed; what it printed last is in the log of {view.host}"
+    if number == signal.SIGABRT and view.sample.phase == "collective":  # how NCCL's watchdog ends a rank that waited
+        weight = "symptom"
+    return Finding(
+        "worker-signal", f"{view.label} was killed by {exits.signal_name(number)}", hint, tuple(evidence)
+    ), weight
+
+
+def _oom_kill(death: Death, victim: str) -> Finding:
+    limit = death.memory.limit
+    evidence = (
+        f"the memory limit is {phrases.size(limit)}" if limit else "there is no memory limit, so the machine ran out"
+    )
+    return Finding(
+        "out-of-memory",
+        f"{victim} was killed by the kernel for lack of memory",
+        signatures.HOST_MEMORY_HINT,
+        (evidence,),
+    )
+
+
+def _shm_is_full(memory: MemoryState) -> bool:
+    return memory.shm_total is not None and (memory.shm_free or 0) < _SHM_NEARLY_FULL * memory.shm_total
+
+
+def _shm(death: Death, *evidence: str) -> Finding:
+    size = f" (/dev/shm is {phrases.size(death.memory.shm_total)})" if death.memory.shm_total else ""
+    return Finding("shm-exhausted", f"{death.view.label} ran out of shared memory{size}", signatures.SHM_HINT, evidence)

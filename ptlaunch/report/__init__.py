@@ -1,0 +1,1 @@
+"""Findings, plans and job views as text, JSON and files."""

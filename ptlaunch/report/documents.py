@@ -1,0 +1,76 @@
+"""The JSON documents of the contract."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.plan import Plan
+from ptlaunch.model.ranks import AttemptRecord, JobView, RankView
+
+SCHEMA = 1
+
+
+def dumps(**content: Any) -> str:
+    return json.dumps({"schema": SCHEMA, **content}, indent=2) + "\n"
+
+
+def finding(found: Finding) -> dict[str, Any]:
+    return {key: value for key, value in asdict(found).items() if value is not None}
+
+
+def findings(found: Sequence[Finding]) -> list[dict[str, Any]]:
+    return [finding(one) for one in found]
+
+
+def plan_values(plan: Plan) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each resolved value, and where it came from."""
+    topology = plan.topology
+    resolved = {
+        "platform": topology.claims.platform,
+        "nnodes_min": topology.nnodes_min,
+        "nnodes_max": topology.nnodes_max,
+        "node_rank": topology.node_rank,
+        "nproc_per_node": plan.nproc,
+        **({"local_rank": topology.task.local_rank} if topology.task else {}),
+        "master_addr": topology.master_addr,
+        "master_port": topology.master_port,
+        "rdzv_backend": topology.rdzv_backend,
+    }
+    return resolved, {**topology.sources, "nproc_per_node": plan.nproc_source}
+
+
+def plan(planned: Plan, command: Sequence[str], found: Sequence[Finding]) -> str:
+    resolved, sources = plan_values(planned)
+    return dumps(**resolved, sources=sources, command=command, notes=planned.notes, findings=findings(found))
+
+
+def report(outcome: Outcome, found: Sequence[Finding], attempts: Sequence[AttemptRecord]) -> str:
+    return dumps(
+        exit_code=outcome.exit_code,
+        cause=finding(outcome.cause) if outcome.cause else None,
+        findings=findings(found),
+        attempts=[{**vars(record), "cause": finding(record.cause) if record.cause else None} for record in attempts],
+    )
+
+
+def _rank(view: RankView) -> dict[str, Any]:
+    sample = view.sample
+    shown = {key: value for key, value in vars(view).items() if key not in ("sample", "store_addr", "store_port")}
+    progress = {group.name: group.started for group in sample.groups}
+    return shown | {"operation": sample.operation, "where": sample.where and vars(sample.where), "progress": progress}
+
+
+def status(job: JobView, with_stacks: bool) -> str:
+    stacks = [
+        {"ranks": s.ranks, "thread": s.thread.name, "frames": list(map(vars, s.thread.frames))} for s in job.stacks
+    ]
+    return dumps(
+        state=job.state,
+        attempt=job.attempt,
+        nodes=list(map(vars, job.nodes)),
+        ranks=list(map(_rank, job.ranks)),
+        findings=findings(job.findings),
+        **({"stacks": stacks} if with_stacks else {}),
+    )

@@ -1,0 +1,125 @@
+"""Plans and running jobs as text."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ptlaunch.model import phrases
+from ptlaunch.model.plan import Plan
+from ptlaunch.model.ranks import JobView, RankView, SharedStack
+from ptlaunch.report import documents
+from ptlaunch.report.console import render
+
+_MOST_ROWS = 32
+_MOST_STACKS = 24
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [["-" if cell is None else phrases.printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def summary(plan: Plan) -> list[str]:
+    """The two or three lines with which a run begins."""
+    topology, host = plan.topology, plan.host
+    if topology.nnodes_max == 1:
+        place = "one node"
+    else:
+        master = phrases.endpoint(topology.master_addr, topology.master_port)
+        size = f"{topology.nnodes_min} to {topology.nnodes_max}" if topology.resizable else topology.nnodes_max
+        unit = "task" if topology.task else "node"
+        place = f"one of {size} nodes" if topology.node_rank is None else f"{unit} {topology.node_rank} of {size}"
+        place += f", master {master}"
+    workers = (
+        "once per node"
+        if plan.settings.per_node
+        else f"{plan.nproc} worker{'s' * (plan.nproc != 1)} ({plan.nproc_source})"
+    )
+    torch = f", torch {host.torch.version}" if host.torch else ""
+    return [
+        f"{topology.claims.platform}: {place}; {workers} on {host.hostname}{torch}",
+        *["; ".join(plan.notes)] * bool(plan.notes),
+    ]
+
+
+def plan(planned: Plan, command: Sequence[str]) -> list[str]:
+    resolved, sources = documents.plan_values(planned)
+    lines = table([(key, value, sources.get(key, "")) for key, value in resolved.items()])
+    lines += ["", shlex.join(command)]
+    if planned.topology.nnodes_max > 1 and not planned.own_rendezvous:
+        lines.append(
+            "(each attempt gets its size and rank, the lead's IP address and a fresh store port from the roll call)"
+        )
+    return lines + [f"ptlaunch: {note}" for note in planned.notes]
+
+
+def _phase(view: RankView) -> str:
+    operation = view.sample.operation if view.phase == "collective" else None
+    return (f"in {operation}" if operation else view.phase) + (f", {view.condition}" if view.condition else "")
+
+
+def _row(view: RankView) -> tuple[object, ...]:
+    gpu = None if view.gpu_memory_bytes is None else f"{view.gpu_percent or 0}% {phrases.size(view.gpu_memory_bytes)}"
+    return (
+        *(view.rank, view.node_rank, view.pid, _phase(view), f"{view.phase_seconds:.0f} s"),
+        sum(group.started for group in view.sample.groups) if view.sample.groups else None,
+        None if view.cpu_percent is None else f"{view.cpu_percent:.0f}%",
+        view.memory_bytes and phrases.size(view.memory_bytes),
+        *(gpu, view.sample.where),
+    )
+
+
+def status(job: JobView) -> list[str]:
+    lines = [f"job {job.state}, attempt {job.attempt}", ""]
+    if len(job.nodes) <= _MOST_ROWS:
+        lines += table([("NODE", "HOST", "STATE"), *((n.node_rank, n.host, n.state) for n in job.nodes)])
+    else:
+        for state in dict.fromkeys(node.state for node in job.nodes):
+            nodes = [node for node in job.nodes if node.state == state]
+            numbers = [node.node_rank for node in nodes if node.node_rank is not None]
+            names = [node.host for node in nodes if node.host] if len(nodes) <= phrases.MOST_NAMED else []
+            lines.append(
+                f"{state}: {phrases.numbered('node', numbers) if numbers else len(nodes)} {' '.join(names)}".rstrip()
+            )
+    shown = list(job.ranks)
+    if len(shown) > _MOST_ROWS:
+        alike: dict[str, list[RankView]] = defaultdict(list)
+        for view in job.ranks:
+            alike[_phase(view)].append(view)
+        crowds = sorted(alike.items(), key=lambda item: len(item[1]))
+        lines += ["", *(f"{phase}: {phrases.numbered('rank', (v.rank for v in views))}" for phase, views in crowds)]
+        shown = [view for _, views in crowds for view in (views if len(views) <= phrases.MOST_NAMED else views[:1])]
+    if shown:
+        header = ("RANK", "NODE", "PID", "PHASE", "FOR", "COLLECTIVES", "CPU", "MEMORY", "GPU", "AT")
+        lines += ["", *table([header, *map(_row, shown[:_MOST_ROWS])])]
+    return lines + [f"\n{render(finding)}" for finding in job.findings]
+
+
+def _stack(stack: SharedStack) -> list[str]:
+    frames = stack.thread.frames
+    lines = [f"{phrases.numbered('rank', stack.ranks)}, thread {stack.thread.name}"]
+    own = [frame for frame in frames if frame.is_users]
+    lines += (f"  {frame.file}:{frame.line} in {frame.function}" for frame in own)
+    called = frames[: frames.index(own[0])] if own else frames
+    if called:
+        lines.append("  inside libraries:")
+        lines += (f"    {frame.file.rpartition('-packages/')[2]}:{frame.line} in {frame.function}" for frame in called)
+    return [*lines, ""]
+
+
+def stacks(job: JobView) -> list[str]:
+    lines = [f"job {job.state}, attempt {job.attempt}; innermost frames first", ""]
+    for stack in job.stacks[:_MOST_STACKS]:
+        lines += _stack(stack)
+    if len(job.stacks) > _MOST_STACKS:
+        lines.append(f"and {len(job.stacks) - _MOST_STACKS} more stacks, which --json has")
+    shown = {rank for stack in job.stacks for rank in stack.ranks}
+    unseen: dict[str, list[int]] = defaultdict(list)
+    for view in job.ranks:
+        if view.rank not in shown:
+            unseen[_phase(view)].append(view.rank)
+    lines += (f"no stack of {phrases.numbered('rank', ranks)}: {why}" for why, ranks in unseen.items())
+    if silent := [node.host or "?" for node in job.nodes if node.state == "no answer"]:
+        lines.append(f"no answer from {phrases.listing(silent)}")
+    return lines + [render(finding) for finding in job.findings]
