@@ -1,0 +1,3 @@
+from ptlaunch.cli.main import main
+
+main()

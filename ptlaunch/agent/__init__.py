@@ -1,0 +1,1 @@
+"""The loop: form the job, run it, judge it, then restart or stop."""

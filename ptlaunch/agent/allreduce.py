@@ -1,0 +1,96 @@
+"""The worker of `ptlaunch doctor --job`: `python -m ptlaunch.agent.allreduce RESULT_FILE`.
+
+It is the one module that imports torch, and the launcher never imports it.
+"""
+
+import json
+import os
+import socket
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_COMPUTE_SECONDS = 0.5
+
+
+def _times(action: Callable[[], object], repeats: int, device: Any) -> list[float]:
+    """After one run that is not counted."""
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        action()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    return times[1:]
+
+
+def _compute_speed(device: Any) -> float:
+    """Operations a second, over long enough for throttling to show."""
+    side = 4096 if device.type == "cuda" else 256
+    matrix, times = torch.ones(side, side, device=device), list[float]()
+    began = time.perf_counter()
+    while time.perf_counter() - began < _COMPUTE_SECONDS:
+        times += _times(lambda: matrix @ matrix, 4, device)
+    return 2 * side**3 / statistics.mean(times)
+
+
+def _link_speed(leaders: list[int], payload: Any, device: Any) -> float | None:
+    """This node's better link to its two neighbours. An all-reduce cannot tell who is slow: it is as slow for all."""
+    rank, best = dist.get_rank(), None
+    links = list(zip(leaders, [*leaders[1:], leaders[0]], strict=True)) if len(leaders) > 1 else []
+    for pairs in (links[:-1:2], links[1:-1:2], links[-1:]):  # within a round, no node is in two pairs
+        dist.barrier()
+        for pair in (pair for pair in pairs if rank in pair):
+
+            def round_trip(pair: tuple[int, int] = pair) -> None:
+                for move in (dist.send, dist.recv) if rank == pair[0] else (dist.recv, dist.send):
+                    move(payload, sum(pair) - rank)
+
+            best = max(best or 0.0, 2 * payload.nbytes / min(_times(round_trip, 3, device)))
+    return best
+
+
+def main(result_file: str) -> None:
+    on_gpu = torch.cuda.is_available()
+    device = (
+        torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        if on_gpu
+        else torch.device("cpu")
+    )
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    rank, world = dist.get_rank(), dist.get_world_size()
+
+    large = torch.full((2**24 if on_gpu else 2**18,), rank + 1, device=device, dtype=torch.int64)
+    dist.all_reduce(large)
+    if wrong := int((large != world * (world + 1) // 2).sum()):
+        raise ArithmeticError(f"all_reduce gave the wrong sum in {wrong} of {large.numel()} elements")
+    small = torch.zeros(1, device=device)
+    latency = statistics.median(_times(lambda: dist.all_reduce(small), 30, device))
+    bandwidth = large.nbytes / statistics.median(_times(lambda: dist.all_reduce(large.zero_()), 3, device))
+
+    def gathered(value: object) -> list[Any]:
+        values: list[Any] = [None] * world
+        dist.all_gather_object(values, value)
+        return values
+
+    node = int(os.environ["GROUP_RANK"])
+    nodes = gathered(node)
+    leaders = [nodes.index(number) for number in sorted(set(nodes))]
+    own = {"rank": rank, "node_rank": node, "host": socket.gethostname()}
+    ranks = gathered(own | {"compute": _compute_speed(device), "link": _link_speed(leaders, large, device)})
+    with open(f"{result_file}.{rank}", "w") as file:
+        json.dump({"backend": dist.get_backend(), "latency": latency, "bandwidth": bandwidth, "ranks": ranks}, file)
+    os.replace(file.name, result_file)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,50 @@
+"""Makes the workers use a network on which the other nodes can be reached."""
+
+import asyncio
+
+from ptlaunch.host import network
+from ptlaunch.model import values
+from ptlaunch.model.finding import Finding
+from ptlaunch.model.plan import Plan, Seat
+from ptlaunch.plan.hardware import nccl_interfaces
+from ptlaunch.report.console import Console
+from ptlaunch.rollcall import dial
+
+_OWN_NAME_TIMEOUT = 1.0
+
+
+def _pinned(plan: Plan) -> dict[str, list[str]]:
+    """The interfaces to which each of the user's variables ties its backend. NCCL's comes first, and only on GPUs."""
+    env, pinned = plan.environment, {}
+    if plan.host.gpus.visible and (pattern := env.get("NCCL_SOCKET_IFNAME")):
+        pinned["NCCL_SOCKET_IFNAME"] = nccl_interfaces(pattern, plan.host.interfaces)
+    if names := env.get("GLOO_SOCKET_IFNAME"):
+        pinned["GLOO_SOCKET_IFNAME"] = names.split(",")
+    return pinned
+
+
+def chosen_address(plan: Plan) -> str:
+    """The address that the user has chosen for the workers' traffic, if there is exactly one."""
+    if plan.settings.local_addr:
+        return plan.settings.local_addr
+    names = next(iter(_pinned(plan).values()), [])
+    return next(iter(network.addresses().get(names[0], ())), "") if len(names) == 1 else ""
+
+
+async def repairs(plan: Plan, seat: Seat, console: Console) -> dict[str, str]:
+    if seat.own_addr is None:
+        return {}
+    known = network.addresses()
+    for variable, names in _pinned(plan).items():
+        if all(values.is_loopback(address) for name in names for address in known.get(name, ())) and not seat.attempt:
+            message = f"{variable} names no interface that other nodes can reach"
+            hint = f"unset it, or name {network.interface_of(seat.own_addr) or 'the interface that leads to them'}"
+            console.show(Finding("bad-interface", message, hint, severity="warning", host=plan.host.hostname))
+    if plan.environment.get("GLOO_SOCKET_IFNAME"):
+        return {}
+    named = dial.look_up(plan.host.hostname)
+    await asyncio.wait([named], timeout=_OWN_NAME_TIMEOUT)
+    if not (repair := network.gloo_repair(seat.own_addr, named.result() if named.done() else [])):
+        return {}
+    console.say(f"set GLOO_SOCKET_IFNAME={repair[0]}, because {repair[1]}")
+    return {"GLOO_SOCKET_IFNAME": repair[0]}

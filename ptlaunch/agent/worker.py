@@ -1,0 +1,182 @@
+"""One rank on this node: its process, and what its probe has said."""
+
+import asyncio
+import contextlib
+import os
+import re
+from dataclasses import replace
+
+from ptlaunch.host import processes
+from ptlaunch.model import phrases
+from ptlaunch.model.ranks import WAITING_PHASES, Frame, InitCall, Phase, Raised, RankView, Sample, Thread, users_frame
+from ptlaunch.probe.reporter import STACK_SIGNAL
+from ptlaunch.supervisor import leftovers
+from ptlaunch.supervisor.children import send_signal
+from ptlaunch.supervisor.handover import StandIn
+
+_ANSWER_TIMEOUT = 1.0
+_DUMP_TIMEOUT = 0.5
+_MOST_DUMP_BYTES = 2**18
+
+
+class Worker:
+    def __init__(self, stand_in: StandIn, node_rank: int, host: str, run_dir: str) -> None:
+        env = stand_in.launch.env
+        self.stand_in, self._run_dir = stand_in, run_dir
+        self._clock = asyncio.get_running_loop().time
+        self.rank = int(env["RANK"])
+        self._base = RankView(
+            self.rank,
+            node_rank,
+            host,
+            0,
+            int(env["WORLD_SIZE"]),
+            "starting",
+            0,
+            env["MASTER_ADDR"],
+            int(env["MASTER_PORT"]),
+        )
+        self.pid = 0
+        self.status: int | None = None
+        self.signalled = False
+        self.python_pid: int | None = None
+        """The last process that spoke for the rank. Under a wrapper it is not `pid`."""
+        self.probe: asyncio.StreamWriter | None = None
+        self.sample = Sample()
+        self.child_inits: dict[int, InitCall] = {}
+        self.unresolvable: set[str] = set()
+        self.nested = False
+        self.raised: Raised | None = None
+        self.exiting_since: float | None = None
+        self.moved_at = self._phase_since = self._clock()
+        self.collective_at: float | None = None
+        self._answered = asyncio.Event()
+
+    @property
+    def alive(self) -> bool:
+        return self.status is None
+
+    @property
+    def phase(self) -> Phase:
+        if self.status is not None:
+            return "failed" if self.status else "finished"
+        if self.raised and self.python_pid == self.pid:
+            return "failed"
+        return "init_process_group" if self.child_inits else self.sample.phase
+
+    @property
+    def waiting(self) -> bool:
+        return self.phase in WAITING_PHASES
+
+    @property
+    def leaving(self) -> bool:
+        """Python is shutting down, or has just done so and its wrapper is about to follow."""
+        return self.exiting_since is not None and (self.probe is not None or self._clock() - self.exiting_since < 3)
+
+    def ended(self, status: int) -> None:
+        self.status = status
+        self.moved_at = self._phase_since = self._clock()
+
+    def attach(self, probe: asyncio.StreamWriter, pid: int, nested: bool) -> None:
+        self.probe, self.python_pid, self.raised, self.exiting_since = probe, pid, None, None
+        self.nested |= nested
+        self.moved_at = self._clock()
+
+    def take(self, sample: Sample, stack: tuple[Frame, ...]) -> None:
+        before, now = self.sample, self._clock()
+        counts = [[group.started for group in s.groups] for s in (before, sample)]
+        progressed = counts[0] != counts[1]
+        stages = [s.phase.replace("collective", "running") for s in (before, sample)]
+        importing = sample.phase == "starting" and sample.modules != before.modules
+        if progressed or importing or stages[0] != stages[1]:
+            self.moved_at = now
+        if progressed and any(counts[1]):
+            self.collective_at = now
+        if sample.phase != before.phase or (progressed and sample.phase == "collective"):
+            self._phase_since = now
+        self.sample = replace(sample, where=users_frame(stack))
+        self._answered.set()
+
+    def ask(self, request: bytes = b"p") -> None:
+        if self.probe and not self.probe.is_closing() and not self.probe.transport.get_write_buffer_size():
+            self.probe.write(request)
+
+    def targets(self) -> list[int]:
+        """Where a signal for this rank goes: the script itself, and neither its wrapper nor its children."""
+        if self.probe and self.python_pid:
+            return [self.python_pid]
+        return leftovers.pythons_under_shell(self.pid) or [self.pid]
+
+    def view(self) -> RankView:
+        calls = (*self.sample.inits, *self.child_inits.values())
+        inits = tuple(replace(call, resolves=call.addr not in self.unresolvable) for call in calls)
+        pid = self.python_pid or self.pid
+        sample = replace(self.sample, inits=inits, threads=())
+        return replace(
+            self._base,
+            pid=pid,
+            phase=self.phase,
+            phase_seconds=round(self._clock() - self._phase_since, 1),
+            sample=sample,
+        )
+
+    async def inspect(self, stacks: bool) -> RankView:
+        """A fresh view. If the probe's thread cannot run, a signal handler that needs no GIL writes the stacks."""
+        if not (self.alive and self.pid):
+            return self.view()
+        pid = self.python_pid if self.probe and self.python_pid else self.pid
+        condition, answered = processes.condition(pid), False
+        self._answered.clear()
+        if self.probe and self.exiting_since is None:
+            self.ask(b"s" if stacks else b"p")
+            with contextlib.suppress(asyncio.TimeoutError):
+                answered = await asyncio.wait_for(self._answered.wait(), _ANSWER_TIMEOUT)
+        else:
+            await asyncio.sleep(0.2 if condition else 0)
+        # A moment of disk sleep is normal.
+        condition = condition if condition == processes.condition(pid) else None
+        view = replace(self.view(), condition=condition)
+        if answered:
+            return replace(view, sample=replace(view.sample, threads=self.sample.threads))
+        if not self.probe or condition or not (threads := await self._dump_by_signal(pid)):
+            return view
+        sample = replace(view.sample, where=users_frame(threads[0].frames), threads=threads if stacks else ())
+        return replace(view, sample=sample, condition="exiting" if self.exiting_since else "holding the GIL")
+
+    async def _dump_by_signal(self, pid: int) -> tuple[Thread, ...]:
+        if not (STACK_SIGNAL and processes.catches(pid, STACK_SIGNAL)):
+            return ()
+        with contextlib.suppress(OSError):
+            os.truncate(self._dump_path, 0)
+        send_signal(pid, STACK_SIGNAL)
+        deadline, text = self._clock() + _DUMP_TIMEOUT, ""
+        while self._clock() < deadline and (not text or text != self._read_dump()):
+            text = self._read_dump()
+            await asyncio.sleep(0.03)
+        stacks = [frames for _, frames in _parse_dump(text) if frames and "/probe/" not in frames[-1].file]
+        # faulthandler lists the newest thread first.
+        return tuple(Thread(f"Thread-{n}" if n else "MainThread", frames) for n, frames in enumerate(reversed(stacks)))
+
+    def crash_stack(self) -> tuple[Frame, ...]:
+        _, crashed, text = self._read_dump().rpartition("Fatal Python error")
+        stacks = _parse_dump(text) if crashed else []
+        return next((frames for current, frames in stacks if current), stacks[-1][1] if stacks else ())
+
+    @property
+    def _dump_path(self) -> str:
+        return os.path.join(self._run_dir, f"stack-{self.python_pid}")
+
+    def _read_dump(self) -> str:
+        with contextlib.suppress(OSError), open(self._dump_path, errors="replace") as file:
+            return file.read(_MOST_DUMP_BYTES)
+        return ""
+
+
+def _parse_dump(text: str) -> list[tuple[bool, tuple[Frame, ...]]]:
+    """Each thread in faulthandler's output: whether it took the signal, and its frames."""
+    stacks = []
+    for block in re.findall(r"^((?:Current thread|Thread|Stack) .*\n(?:  .*\n)*)", text, re.MULTILINE):
+        found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', block, re.MULTILINE)
+        frames = tuple(Frame(phrases.printable(file), int(line), phrases.printable(name)) for file, line, name in found)
+        stacks.append((block.startswith("Current"), frames))
+    return stacks

@@ -1,0 +1,55 @@
+"""`ptlaunch plan`."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import click
+
+from ptlaunch.cli import parsing, planning
+from ptlaunch.model.finding import LaunchError
+from ptlaunch.plan import settings as merging
+from ptlaunch.plan import torchrun
+from ptlaunch.report import documents, tables
+from ptlaunch.report.console import Console
+from ptlaunch.supervisor import STAND_IN
+
+
+def main(args: Sequence[str], console: Console) -> int:
+    as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print JSON.")
+    command = parsing.job_command(
+        "plan", "Shows what would run and where each value came from. Uses no network.", as_json
+    )
+    options, argv, others = parsing.parse(command, args, "ptlaunch plan")
+    try:
+        options, argv, python = parsing.absorb(options, argv)
+        plan = planning.make_plan(merging.merge(options, os.environ), argv or ["COMMAND"], os.environ, console, python)
+    except LaunchError as error:
+        if others["as_json"]:
+            sys.stdout.write(documents.dumps(findings=documents.findings([error.finding])))
+        raise
+    # A plan is often made before the script is in place.
+    fault, findings = plan.fault, list(plan.warnings)
+    if fault and fault.cause and fault.cause.code == "command-not-found":
+        findings += [fault.cause.as_warning()] * bool(argv)
+        fault = None
+    if not plan.topology.master_port:
+        plan = replace(plan, topology=replace(plan.topology, master_port=_free_port()))
+    line = torchrun.command_line(plan, torchrun.planned_seat(plan), () if plan.settings.exec else STAND_IN)
+    if others["as_json"]:
+        sys.stdout.write(documents.plan(plan, line, [*findings, fault.cause] if fault and fault.cause else findings))
+    else:
+        print("\n".join(tables.plan(plan, line)), flush=True)
+        for finding in findings:
+            console.show(finding)
+    if fault:
+        raise LaunchError.of(fault)
+    return 0
+
+
+def _free_port() -> int:
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return int(sock.getsockname()[1])
