@@ -1,0 +1,110 @@
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.lab")
+
+from tests.lab import pods, scripts  # noqa: E402
+from tests.lab.processes import ROOT, Process, until  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+def unavailable(reason):
+    """CI has all that the tests need, so there a skip would hide a loss."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def why_not_isolated():
+    return pods.isolate()
+
+
+@pytest.fixture
+def make_lab(why_not_isolated, tmp_path):
+    if why_not_isolated:
+        unavailable(why_not_isolated)
+    labs = []
+    yield lambda **options: labs.append(pods.Lab(tmp_path, **options)) or labs[-1]
+    for lab in labs:
+        lab.close()
+
+
+@pytest.fixture
+def lab(make_lab):
+    return make_lab()
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a process in the test's folder. Upper-case keywords are environment variables."""
+    started, numbers, short_folder = [], itertools.count(), tempfile.mkdtemp(prefix="run")
+
+    def start(*argv, **keywords):
+        env = {"TMPDIR": short_folder} | {name: keywords.pop(name) for name in list(keywords) if name.isupper()}
+        started.append(Process(argv, env, tmp_path, tmp_path / f"process-{next(numbers)}", **keywords))
+        return started[-1]
+
+    start.folder = Path(short_folder)
+    yield start
+    for process in started:
+        process.kill()
+    shutil.rmtree(short_folder, ignore_errors=True)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def script(body, prelude=scripts.PLAIN, name="job.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(prelude + textwrap.dedent(body).lstrip("\n") + "\n")
+        path.chmod(0o755 if body.lstrip().startswith("#!") else 0o644)
+        return path
+
+    return script
+
+
+@pytest.fixture
+def touch(tmp_path):
+    return lambda name: (tmp_path / name).touch()
+
+
+@pytest.fixture(scope="session")
+def nvml(tmp_path_factory):
+    """The variables that make the stand-in driver the one that is loaded."""
+    if not shutil.which("cc"):
+        unavailable("the stand-in for NVML needs a C compiler")
+    folder = tmp_path_factory.mktemp("nvml")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", ROOT / "tests/fixtures/nvml.c"], check=True
+    )
+    return {"LD_LIBRARY_PATH": folder, "CUDA_VISIBLE_DEVICES": None}
+
+
+@pytest.fixture
+def cgroup():
+    """Makes a real cgroup with one limit, and gives the words that start a command inside it."""
+    made = []
+
+    def cgroup(controller, v1, v2):
+        lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+        own = next((f"{names}{path}" for _, names, path in lines if controller in names.split(",")), None)
+        try:
+            made.append(Path(tempfile.mkdtemp(prefix="ptlaunch-test-", dir=f"/sys/fs/cgroup/{own or ''}")))
+            name, value = v1 if own else v2
+            (made[-1] / name).write_text(value)
+        except OSError as error:
+            unavailable(f"cannot make a {controller} cgroup: {error}")
+        return ["sh", "-c", f'echo $$ > {made[-1]}/cgroup.procs && exec "$@"', "-"]
+
+    yield cgroup
+    for folder in made:
+        until(lambda folder=folder: subprocess.run(["rmdir", folder], capture_output=True).returncode == 0)

@@ -1,0 +1,124 @@
+"""Real processes, with their output in files and every wait on a condition."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+TRAIN = ROOT / "examples" / "train.py"
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 120))
+
+
+def until(condition, describe=lambda: "", patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {patience} s in vain\n{describe()}"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def environment(extra):
+    """Nothing of the machine's own scheduler, GPUs or torch settings leaks in. None removes a variable."""
+    kept = {
+        name: value for name, value in os.environ.items() if name in ("HOME", "LD_LIBRARY_PATH") or "OPENBLAS" in name
+    }
+    merged = {**kept, "PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin", "CUDA_VISIBLE_DEVICES": "", **extra}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+class Process:
+    def __init__(self, argv, env, cwd, log, **options):
+        self._out, self._err, self.report_path = (log.with_suffix(suffix) for suffix in (".out", ".err", ".json"))
+        env = environment({"PTLAUNCH_REPORT": self.report_path, **env})
+        with open(self._out, "wb") as out, open(self._err, "wb") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True}
+            argv = [word if isinstance(word, bytes) else str(word) for word in argv]
+            self.popen = subprocess.Popen(argv, env=env, cwd=cwd, **streams | options)
+
+    @property
+    def main(self):
+        return psutil.Process(self.popen.pid)
+
+    @property
+    def out(self):
+        return self._out.read_text(errors="replace")
+
+    @property
+    def err(self):
+        return self._err.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self.popen.poll() is None
+
+    @property
+    def report(self):
+        self.wait()
+        return json.loads(self.report_path.read_text())
+
+    @property
+    def warnings(self):
+        return re.findall(r"^ptlaunch: warning\[([a-z-]+)\]", self.err, re.MULTILINE)
+
+    def __repr__(self):
+        return f"\n--- {self._out.stem}: exit {self.popen.poll()}\n{self.out[-2500:]}\n{self.err[-5000:]}"
+
+    def says(self, pattern, times=1):
+        """Waits until the output matches, and gives the matches."""
+
+        def found():
+            ended = not self.running
+            matches = re.findall(pattern, f"{self.out}\n{self.err}", re.MULTILINE)
+            assert len(matches) >= times or not ended, f"it ended without saying {pattern!r}: {self!r}"
+            return len(matches) >= times and matches
+
+        return until(found, lambda: f"for {pattern!r}: {self!r}")
+
+    def wait(self):
+        until(lambda: not self.running, self.__repr__)
+        return self.popen.returncode
+
+    def succeeds(self, quietly=True):
+        assert self.wait() == 0, repr(self)
+        assert not (quietly and self.warnings), repr(self)
+        return self
+
+    def fails(self, exit_code, code, *texts):
+        """Checks that the log ends with this verdict, and gives it."""
+        assert self.wait() == exit_code, repr(self)
+        verdict = re.search(r"ptlaunch: error\[([a-z-]+)\].*\n(?:  .*\n)*\Z", self.err)
+        assert verdict and verdict[1] == code, repr(self)
+        for text in texts:
+            assert text in verdict[0], repr(self)
+        assert not re.search(r"ChildFailedError|File \".*/ptlaunch/(agent|cli|rollcall|plan)", self.err), repr(self)
+        return verdict[0]
+
+    def signal(self, number):
+        self.main.send_signal(number)
+
+    def descendants(self):
+        return self.main.children(recursive=True)
+
+    def kill(self):
+        if self.running:
+            with contextlib.suppress(psutil.Error):
+                for process in (*self.descendants(), psutil.Process(self.popen.pid)):
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+            self.popen.kill()
+        self.popen.wait()

@@ -1,0 +1,134 @@
+"""Each kind of cause, and where the verdict goes."""
+
+import json
+import signal
+
+import pytest
+
+from tests.lab import scripts
+
+both_ways = pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm"])
+
+
+@both_ways
+def test_an_exception_with_its_line_and_an_exact_traceback(start, script, mode):
+    path = script("def load_shard():\n    raise ValueError('empty shard')\nload_shard()")
+    job = start("ptlaunch", *mode, path)
+    job.fails(
+        1, "worker-exception", "raised ValueError: empty shard", f"at {scripts.line_of(path, 'raise')} in load_shard"
+    )
+    plain = start("python", path, RANK=0, WORLD_SIZE=1)
+    assert plain.wait() == 1 and plain.err in job.err
+
+
+@pytest.mark.parametrize(
+    ("body", "exit_code", "code", "text"),
+    [
+        ("def f(:", 1, "worker-exception", "at job.py:8"),
+        ("sys.excepthook = lambda *_: say('mine'); {}['k']", 1, "worker-exception", "KeyError: 'k'"),
+        (
+            "import threading; threading.Thread(target=time.sleep, args=[600]).start(); 1 / 0",
+            1,
+            "worker-exception",
+            "ZeroDivisionError",
+        ),
+        ("raise ValueError('a\\x1b[2J\\rb' * 5000)", 1, "worker-exception", r"a\x1b[2J\rb"),
+        ("import ctypes; ctypes.string_at(0)", 139, "worker-signal", "job.py:8 in <module>"),
+        ("os.kill(os.getpid(), 9)", 137, "worker-signal", "SIGKILL"),
+        (
+            "import torch; raise torch.cuda.OutOfMemoryError('CUDA out of memory. Tried to allocate 2 GiB')",
+            1,
+            "out-of-memory",
+            "GPU memory",
+        ),
+    ],
+    ids=["syntax", "own-excepthook", "never-exits", "hostile-text", "segv", "kill", "cuda-memory"],
+)
+def test_causes_are_told_apart(start, script, body, exit_code, code, text):
+    verdict = start("ptlaunch", "--shutdown-timeout=1", script(body)).fails(exit_code, code, text)
+    assert len(verdict) < 1000 and "\x1b" not in verdict
+
+
+def test_an_exception_under_a_wrapper_counts_only_if_the_wrapper_fails(start, script):
+    script("raise ValueError('real')")
+    tolerated = start("ptlaunch", "--", "sh", "-c", "python job.py; sleep 4")
+    start("ptlaunch", "--", "sh", "-c", "python -c 1/0; python job.py; exit 5").fails(5, "worker-exception", "real")
+    tolerated.succeeds()
+
+
+def test_without_the_probe_an_exception_is_an_exit_code(start, script):
+    job = start("ptlaunch", "--no-probe", script("say('PYTHONPATH' in os.environ); 1 / 0"))
+    job.fails(1, "worker-exit")
+    assert job.out == "False\n"
+
+
+def test_a_broken_torch_is_reported(start, script, tmp_path):
+    script("raise ImportError('libcudnn.so.9')", "", "torch/__init__.py")
+    script("", "", "torch/version.py")
+    script("", "", "torch/distributed/run.py")
+    job = start("ptlaunch", "--", "true", PYTHONPATH=tmp_path)
+    job.fails(1, "worker-exit", "torchrun", "before it started the workers")
+    assert "libcudnn.so.9" in job.err
+
+
+@pytest.mark.parametrize("inner", ["torchrun --standalone", "python -m torch.distributed.run --standalone", "ptlaunch"])
+def test_a_wrapper_that_starts_a_launcher_again(start, script, inner):
+    script("time.sleep(600)")
+    job = start("ptlaunch", "--nproc-per-node=2", "--max-restarts=3", "--", "sh", "-c", f"{inner} job.py; exit $?")
+    job.fails(78, "nested-launcher", "--per-node")
+    assert len(job.report["attempts"]) == 1
+
+
+def test_per_node_feeds_the_wrappers_own_torchrun(start, script):
+    script("say(rank, world)")
+    job = start("ptlaunch", "--per-node", "--nproc-per-node=2", "--", "sh", "-c", "torchrun job.py; exit $?")
+    assert sorted(job.succeeds().out.splitlines()) == ["0 2", "1 2"]
+
+
+def test_the_verdict_goes_to_the_report_and_the_termination_message(start, script, tmp_path):
+    (log := tmp_path / "termination-log").touch()
+    job = start(
+        "ptlaunch",
+        "--report=out/r.json",
+        f"--termination-log={log}",
+        script("raise ValueError('é' * 9000)"),
+        SECRET="hunter2",
+        PTLAUNCH_TOKEN="hunter2",
+    )
+    job.fails(1, "worker-exception")
+    text = (tmp_path / "out/r.json").read_text()
+    report = json.loads(text)
+    assert list(report) == ["schema", "exit_code", "cause", "findings", "attempts"]
+    assert set(report["cause"]) == {"code", "severity", "message", "evidence", "hint", "rank", "node_rank", "host"}
+    assert [(a["attempt"], a["ended"], len(a["members"])) for a in report["attempts"]] == [(0, "failed", 1)]
+    assert "hunter2" not in text + job.err and [path.name for path in (tmp_path / "out").iterdir()] == ["r.json"]
+    assert log.read_text().startswith("error[worker-exception]: rank 0") and log.stat().st_size <= 4096
+
+
+def test_a_report_that_cannot_be_written_changes_nothing(start, script):
+    assert "could not be written" in start("ptlaunch", "--report=job.py/r.json", script("pass")).succeeds().err
+
+
+def test_sigterm_is_remembered_when_the_workers_exit_0(start, script):
+    job = start("ptlaunch", script('signal.signal(15, lambda *_: sys.exit(0)); say("up"); time.sleep(600)'))
+    job.says("^up")
+    job.signal(signal.SIGTERM)
+    job.fails(143, "terminated")
+
+
+def test_one_node_restarts_and_backs_off(start, script):
+    body = 'say(attempt, os.environ["TORCHELASTIC_MAX_RESTARTS"], os.environ["TORCHELASTIC_RUN_ID"]); sys.exit(7)'
+    job = start("ptlaunch", "--max-restarts=2", "--rdzv-id=run7", script(body))
+    job.fails(7, "worker-exit")
+    assert job.out.splitlines() == ["0 2 run7", "1 2 run7", "2 2 run7"]
+    assert job.says(r"restart \d of 2.*") == ["restart 1 of 2", "restart 2 of 2 in 1 s"]
+
+
+def test_restarts_can_reuse_a_fixed_port(start, script):
+    job = start(
+        "ptlaunch",
+        "--max-restarts=1",
+        "--master-port=29612",
+        script('say(os.environ["MASTER_PORT"]); sys.exit(1 - attempt)'),
+    )
+    assert job.succeeds(quietly=False).out.split() == ["29612", "29612"] and job.warnings == ["worker-exit"]

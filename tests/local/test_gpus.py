@@ -1,0 +1,136 @@
+"""Through the real pynvml, against a stand-in for the driver's library."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from tests.lab.processes import TRAIN
+
+
+@pytest.fixture
+def plan(start, nvml):
+    def plan(*options, **env):
+        process = start("ptlaunch", "plan", "--json", *options, **nvml | env)
+        process.wait()
+        return process, json.loads(process.out)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("mask", "more", "count"),
+    [
+        (None, {}, 4),
+        (None, {"NVIDIA_VISIBLE_DEVICES": "void"}, 4),
+        ("", {}, 0),
+        ("-1", {}, 0),
+        ("3, 1", {}, 2),
+        ("0,2,-1,1", {}, 2),
+        ("0,7,1", {}, 1),
+        ("0,0", {}, 0),
+        ("1gpu2,2x", {}, 2),
+        ("GPU-aa1,GPU-aa30-0000", {}, 2),
+        ("GPU-aa1,GPU-aa,GPU-aa2", {}, 1),
+        ("GPU-zz", {}, 0),
+        (None, {"FAKE_DENIED": 1}, 3),
+        ("0,3", {"FAKE_DENIED": 1}, 1),
+        (None, {"FAKE_MIG": 3}, 1),
+        (None, {"FAKE_MIG": 0}, 3),
+        ("MIG-bb10-0000,MIG-bb20-0000", {"FAKE_MIG": 3}, 1),
+        ("MIG-GPU-aa00-0000/1/0", {"FAKE_MIG": 3}, 1),
+        ("MIG-bb5", {"FAKE_MIG": 3}, 0),
+    ],
+)
+def test_gpus_are_counted_as_cuda_sees_them(plan, mask, more, count):
+    process, document = plan("--nproc-per-node=gpu", FAKE_GPUS=4, CUDA_VISIBLE_DEVICES=mask, **more)
+    if count:
+        assert document["nproc_per_node"] == count
+    else:
+        process.fails(78, "too-few-gpus", "--nproc-per-node")
+
+
+@pytest.mark.parametrize(("state", "evidence"), [(18, "error 18"), (999, "error 999"), (-2, "crashed")])
+def test_a_broken_driver_is_never_a_cpu_node(start, nvml, state, evidence):
+    start("ptlaunch", "--", "true", FAKE_INIT=state, **nvml).fails(201, "gpu-driver", evidence)
+
+
+def test_a_hanging_driver(start, nvml):
+    start("ptlaunch", "--gpu-timeout=1", "--", "true", FAKE_INIT=-1, **nvml).fails(201, "gpu-driver", "did not answer")
+
+
+def test_the_wait_for_the_driver_is_told_and_can_be_ended(start, nvml):
+    process = start("ptlaunch", "--gpu-timeout=10m", "--", "true", FAKE_INIT=-1, **nvml)
+    process.says("waiting for the GPU driver")
+    process.signal(signal.SIGTERM)
+    process.fails(143, "terminated")
+
+
+def test_a_library_that_does_not_load(start, tmp_path):
+    (tmp_path / "libnvidia-ml.so.1").touch()
+    start("ptlaunch", "--", "true", LD_LIBRARY_PATH=tmp_path, CUDA_VISIBLE_DEVICES=None).fails(201, "gpu-driver")
+
+
+@pytest.mark.parametrize("env", [{"CUDA_VISIBLE_DEVICES": "-1"}, {"PET_NPROC_PER_NODE": "cpu"}])
+def test_asking_for_the_cpu_leaves_the_driver_alone(plan, env):
+    assert plan(FAKE_INIT=18, **env)[0].wait() == 0
+
+
+@pytest.mark.skipif(shutil.which("nvidia-smi"), reason="this machine has a driver")
+def test_no_library_means_a_cpu_node(plan):
+    document = plan(LD_LIBRARY_PATH=None)[1]
+    assert (document["nproc_per_node"], document["findings"]) == (1, [])
+
+
+def test_more_workers_than_gpus_is_a_warning_with_both_numbers(plan):
+    process, document = plan("--nproc-per-node=3", FAKE_GPUS=2)
+    found = {finding["code"]: finding for finding in document["findings"]}
+    assert process.wait() == 0
+    assert found["too-few-gpus"]["message"] == "3 workers on this node, but 2 visible GPUs"
+    assert "too-few-gpus" not in str(plan("--nproc-per-node=2", FAKE_GPUS=2)[1]["findings"])
+
+
+@pytest.mark.parametrize(("cuda", "warned"), [("None", True), ("'12.8'", False)])
+def test_gpus_with_a_cpu_only_torch(plan, tmp_path, cuda, warned):
+    (tmp_path / "torch/distributed").mkdir(parents=True)
+    for name, text in {
+        "__init__": "raise SystemExit(9)",
+        "distributed/run": "",
+        "version": f"cuda: Optional[str] = {cuda}",
+    }.items():
+        (tmp_path / f"torch/{name}.py").write_text(text)
+    assert ("torch-without-cuda" in str(plan(FAKE_GPUS=1, PYTHONPATH=tmp_path)[1]["findings"])) == warned
+
+
+def test_one_worker_per_gpu_and_their_use_in_status(start, nvml, script, touch):
+    job = start("ptlaunch", script('say("up"); wait_for("finish")'), FAKE_GPUS=2, **nvml)
+    job.says("^up", 2)
+    ranks = json.loads(start("ptlaunch", "status", "--json").succeeds().out)["ranks"]
+    assert [(rank["gpu_percent"], rank["gpu_memory_bytes"]) for rank in ranks] == [(10, 2**30), (20, 2**31)]
+    touch("finish")
+    job.succeeds(quietly=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
+class TestRealGpu:
+    def test_the_count_is_torchs(self, start):
+        counted = start("python", "-c", "import torch; print(torch.cuda.device_count())", CUDA_VISIBLE_DEVICES=None)
+        planned = start("ptlaunch", "plan", "--json", CUDA_VISIBLE_DEVICES=None)
+        assert json.loads(planned.succeeds(False).out)["nproc_per_node"] == int(counted.succeeds().out)
+
+    @pytest.mark.parametrize("mode", [[], ["--warm"]])
+    def test_the_example_trains_with_nccl(self, start, mode):
+        job = start("ptlaunch", *mode, TRAIN, CUDA_VISIBLE_DEVICES=None).succeeds(False)
+        assert "on cuda:0" in job.out and "training finished" in job.out and "despite --warm" not in job.err
+
+    def test_doctor_measures_nccl(self, start):
+        assert (
+            "on nccl: the sum is right"
+            in start("ptlaunch", "doctor", "--job", CUDA_VISIBLE_DEVICES=None).succeeds(False).out
+        )
+
+    def test_cuda_out_of_memory(self, start, script):
+        job = start("ptlaunch", script("import torch; torch.empty(2**42, device='cuda')"), CUDA_VISIBLE_DEVICES=None)
+        job.fails(1, "out-of-memory", "GPU memory")
