@@ -222,6 +222,15 @@ class Crew:
                     self._services.spawn(self._look_up(call.addr))
         self._on_change()
 
+    def _notice_nesting(self, worker: Worker) -> None:
+        """With one worker on the node, a launcher inside it may well work, so that is only a warning."""
+        nested, console = [other for other in self.workers if other.nested], self._services.console
+        failure = deaths.nested_launcher(nested[0].view())
+        if len(nested) > 1:
+            self._failures.setdefault(nested[0].rank, failure)
+        elif self._expected == 1 < worker.view().world_size and failure.outcome.cause:
+            console.show_once(failure.outcome.cause.as_warning())
+
     async def _look_up(self, name: str) -> None:
         """One miss could be DNS that lags."""
         for _ in range(3):

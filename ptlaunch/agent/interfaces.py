@@ -36,10 +36,10 @@ async def repairs(plan: Plan, seat: Seat, console: Console) -> dict[str, str]:
         return {}
     known = network.addresses()
     for variable, names in _pinned(plan).items():
-        if all(values.is_loopback(address) for name in names for address in known.get(name, ())) and not seat.attempt:
+        if all(values.is_loopback(address) for name in names for address in known.get(name, ())):
             message = f"{variable} names no interface that other nodes can reach"
             hint = f"unset it, or name {network.interface_of(seat.own_addr) or 'the interface that leads to them'}"
-            console.show(Finding("bad-interface", message, hint, severity="warning", host=plan.host.hostname))
+            console.show_once(Finding("bad-interface", message, hint, severity="warning", host=plan.host.hostname))
     if plan.environment.get("GLOO_SOCKET_IFNAME"):
         return {}
     named = dial.look_up(plan.host.hostname)

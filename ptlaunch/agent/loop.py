@@ -113,7 +113,7 @@ async def _keep_time(node: Node) -> None:
 
 
 async def _see_members_off(node: Node) -> None:
-    """The lead stays until the members have its verdict. When a node's own checks ended the job, some are yet to come."""
+    """The lead stays until the members have its verdict. If a node's checks ended the job, some are yet to come."""
     server, loop = node.uplink.server, asyncio.get_running_loop()
     if not (server and server.lead.verdict):
         return

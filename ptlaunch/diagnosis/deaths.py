@@ -46,7 +46,7 @@ def explain(death: Death) -> Failure:
 def nested_launcher(view: RankView) -> Failure:
     finding = Finding(
         "nested-launcher",
-        f"the command of {view.label} starts a launcher again, so each worker would start a whole node's workers",
+        f"the command of {view.label} starts a launcher of its own",
         "let the wrapper script run `python train.py` instead, or add --per-node to run it once per node",
     )
     return Failure(Outcome(exits.CONFIG, _placed(finding, view)), "cause")

@@ -117,7 +117,8 @@ def _doing(view: RankView) -> str:
     if view.phase in ("finished", "failed"):
         return "has exited" + " with code 0" * (view.phase == "finished")
     if view.condition:
-        return f"is {view.condition}{',' * bool(at)}{at}"
+        seen = ", last seen" if view.condition.startswith(("stopped", "in ")) else ","
+        return f"is {view.condition}{seen * bool(at)}{at}"
     if view.phase in ("collective", "init_process_group"):
         return f"is in {sample.operation or 'a collective'}{at}"
     if sample.in_loader:

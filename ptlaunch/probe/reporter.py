@@ -121,7 +121,7 @@ class Reporter:
 
     def _answer(self, with_threads: bool) -> None:
         frames = sys._current_frames()
-        del frames[_thread.get_ident()]  # it refers to this frame, and a cycle would keep the script's tensors alive
+        del frames[_thread.get_ident()]  # a cycle through this frame would keep the script's tensors alive
         stack = stacks.of_frame(frames.get(self._main))
         sample = self._sample(stack)
         if with_threads:
@@ -160,7 +160,7 @@ class Reporter:
             self._say_goodbye()
 
     def _say_goodbye(self) -> None:
-        """After this the thread stays out of torch: one that is inside C++ when Python shuts down aborts the process."""
+        """After this the thread stays out of torch: a thread inside C++ as Python shuts down aborts the process."""
         if os.getpid() != self._pid or self._over:
             return
         self._busy.acquire(timeout=2)

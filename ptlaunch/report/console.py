@@ -34,6 +34,10 @@ class Console:
             self.findings = [*self.findings[-_MOST_KEPT:], finding]
         self._write(render(finding, self._colour))
 
+    def show_once(self, finding: Finding) -> None:
+        if finding not in self.findings:
+            self.show(finding)
+
     def _write(self, text: str) -> None:
         # One write, so that workers' lines cannot land inside it. A closed log must not end the job.
         with contextlib.suppress(OSError):

@@ -32,7 +32,7 @@ async def as_lead(channel: Channel, token: str | None) -> Finding | None:
     """None if the peer may join. Raises one of `BROKEN` for a peer that is not worth a word."""
     channel.buffer += await channel.reader.read(wire.HANDSHAKE_BYTES)
     peer = f"a node at {channel.peer_addr}"
-    if channel.buffer.startswith(STORE_HELLO):
+    if channel.buffer.startswith(STORE_HELLO) and channel.buffer != STORE_HELLO + _STORE_COUNT_KEYS:  # not our own test
         message = (
             f"{peer} expects torch's store on the master port: it runs plain torchrun, or its script fixes the port"
         )

@@ -150,7 +150,7 @@ def version_skew(members: Sequence[Member]) -> Finding | None:
 
 
 def probation(host: str, history: Sequence[AttemptRecord], first_delay: float) -> tuple[float, Finding] | None:
-    """How long a node that keeps dropping out must stay up before the job restarts for it. One in a crash loop never does."""
+    """How long a node that keeps dropping out must stay up to rejoin. One in a crash loop never does."""
     recent = itertools.takewhile(lambda record: record.duration < SHORT_ATTEMPT, reversed(history))
     departures = sum(
         r.ended in ("node-lost", "node-left") and r.cause is not None and r.cause.host == host for r in recent

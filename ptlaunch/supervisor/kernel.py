@@ -1,4 +1,4 @@
-"""What only Linux offers. Elsewhere these do nothing, and the stand-ins alone keep workers from outliving the launcher."""
+"""What only Linux offers. Elsewhere these do nothing, and only the stand-ins end a dead launcher's workers."""
 
 import ctypes
 import os

@@ -32,11 +32,13 @@ def sh(*argv, **options):
 
 
 def isolate():
-    """Moves this process into an empty network, so that no packet can leave the machine. Gives the reason if it cannot."""
+    """Moves this process into an empty network, so that no packet can leave. Gives the reason if it cannot."""
     if sys.platform != "linux":
         return "network namespaces need Linux"
     missing = [
-        tool for tool in ("ip", "nft", "unshare", "nsenter") if not shutil.which(tool, path=environment({})["PATH"])
+        tool
+        for tool in ("ip", "nft", "unshare", "nsenter", "setpriv")
+        if not shutil.which(tool, path=environment({})["PATH"])
     ]
     if missing:
         return f"the pod lab needs {', '.join(missing)}"
@@ -86,6 +88,7 @@ class Pod:
 
     def run(self, *argv, prefix=(), **env):
         """Starts a container with `argv` as PID 1."""
+        prefix = ["setpriv", "--pdeathsig=KILL", *prefix]  # even a killed test run leaves nothing behind
         enter = [*prefix, "nsenter", "-t", self._holder.pid, "-n", "unshare", "-mupf", "--mount-proc", "--kill-child"]
         self._env = {"TMPDIR": self.folder, **env}
         command = [*enter, "sh", "-ec", _SET_UP, "-", self.folder, self.name, self._shm, *argv]
@@ -97,7 +100,7 @@ class Pod:
     def exec(self, *argv):
         """As `kubectl exec`."""
         main = next(container for container in reversed(self.containers) if isinstance(container, Container)).main
-        command = ["nsenter", "-t", main.pid, "-mupn", f"--wd={self.lab.folder}", *argv]
+        command = ["nsenter", "-t", main.pid, "-m", "-u", "-p", "-n", f"--wd={self.lab.folder}", *argv]
         process = Process(command, self._env, self.lab.folder, self.lab.folder / f"exec-{next(_numbers)}")
         self.containers.append(process)
         process.wait()
