@@ -15,6 +15,7 @@ from ptlaunch.model.finding import Finding, LaunchError
 from ptlaunch.model.foreign import ForeignProcess, Meeting
 from ptlaunch.model.plan import Plan, Topology
 from ptlaunch.rollcall import dial, handshake
+from ptlaunch.rollcall.timing import within
 
 _NETWORK_TIMEOUT = 2.0
 _FEW_FILES = 1024
@@ -85,7 +86,7 @@ async def _try_master(master: dial.Master, token: str | None, expect_lead: bool)
         return "the lead answers"
 
     try:
-        return addresses, await asyncio.wait_for(look(), _NETWORK_TIMEOUT)
+        return addresses, await within(look(), _NETWORK_TIMEOUT)
     except (dial.Obstacle, LaunchError) as obstacle:
         return addresses, obstacle.finding
     except asyncio.TimeoutError:

@@ -212,9 +212,8 @@ class Crew:
     def _news(self, worker: Worker) -> None:
         if not worker.alive and not worker.probe:
             self._judge(worker)
-        nested = [other for other in self.workers if other.nested]
-        if len(nested) > 1 and self._kill_at is None:
-            self._failures.setdefault(nested[0].rank, deaths.nested_launcher(nested[0].view()))
+        if worker.nested and not (self.stopping or self._plan.settings.per_node):
+            self._notice_nesting(worker)
         if worker.phase == "init_process_group":
             for call in worker.view().odd_inits:
                 if call.addr and call.addr not in self._looked_up:

@@ -12,6 +12,7 @@ from ptlaunch.model.finding import LaunchError
 from ptlaunch.model.plan import Plan, Seat
 from ptlaunch.plan import torchrun
 from ptlaunch.rollcall import dial, forming
+from ptlaunch.rollcall.timing import within
 
 DNS_HOLD_OFF = 3.0
 """CoreDNS remembers a miss for 30 s, for every pod, and the name of a pod that started with this one needs a second."""
@@ -82,7 +83,7 @@ async def wait(plan: Plan, narrator: Narrator) -> Seat:
 
     narrator.wait(f"waiting for the master at {master.where}")
     try:
-        found = await asyncio.wait_for(
+        found = await within(
             dial.persist(look, lambda obstacle: narrator.wait(obstacle.finding, obstacle.certain)),
             max(plan.settings.join_timeout, 1),
         )

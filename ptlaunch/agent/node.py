@@ -21,6 +21,7 @@ from ptlaunch.model.ranks import AttemptRecord, JobView, NodeView
 from ptlaunch.rollcall import dial, echo, forming, surveys
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.attempt import FAILURE_GRACE
+from ptlaunch.rollcall.timing import within
 
 _TELL_TIMEOUT = 10.0
 """How long a node that failed its own checks stays up to tell the others."""
@@ -352,7 +353,7 @@ class Node:
             self._asks[number] = asyncio.get_running_loop().create_future()
             self.uplink.send(m.Ask(number, stacks))
             with contextlib.suppress(asyncio.TimeoutError):
-                return await asyncio.wait_for(asyncio.shield(self._asks[number]), surveys.DEADLINE + 0.7)
+                return await within(asyncio.shield(self._asks[number]), surveys.DEADLINE + 0.7)
             self._asks.pop(number, None)
         ranks, crew = await own, self.crew
         rank = crew.seat.node_rank if crew else self._plan.topology.node_rank

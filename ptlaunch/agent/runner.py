@@ -12,6 +12,7 @@ from ptlaunch.model.plan import RUN_DIR_VARIABLE, Plan, Seat
 from ptlaunch.plan import torchrun
 from ptlaunch.report.console import Console
 from ptlaunch.rollcall import echo
+from ptlaunch.rollcall.timing import within
 from ptlaunch.supervisor import STAND_IN, leftovers
 from ptlaunch.supervisor.children import Launch, send_signal
 
@@ -76,4 +77,4 @@ class Runner:
         if self.pid and not self._ended.is_set():
             send_signal(self.pid, signal.SIGKILL)
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), 2)
+                await within(self._ended.wait(), 2)

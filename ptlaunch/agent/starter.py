@@ -48,8 +48,9 @@ class Starter:
             command = self._plan.command
             try:
                 loaded = await template.ready()
+                inherited = {**template.env, **loaded["set"]}
                 obstacle = warm_checks.import_obstacle(
-                    command, launch.env, template.env, loaded["variables"], loaded["modules"]
+                    command, launch.env, inherited, loaded["variables"], loaded["modules"]
                 )
                 if obstacle is None:
                     probe = None if self._plan.settings.no_probe else os.path.join(BOOT_FOLDER, "sitecustomize.py")

@@ -17,6 +17,7 @@ from ptlaunch.rollcall.channel import BROKEN, Channel
 from ptlaunch.rollcall.lead import Lead
 from ptlaunch.rollcall.messages import FromLead, FromMember, Join, Verdict
 from ptlaunch.rollcall.server import LeadServer
+from ptlaunch.rollcall.timing import within
 
 _RIVAL_POLL = 1.0
 _SPARE_DESCRIPTORS = 256
@@ -133,7 +134,7 @@ class Uplink:
                     return
                 with contextlib.closing(await self._call(addresses)) as channel:
                     channel.write(wire.encode(self._member.introduce(channel.own_addr)))
-                    answer = wire.decode_from_lead(await asyncio.wait_for(channel.read_line(wire.LEAD_BYTES), 5))
+                    answer = wire.decode_from_lead(await within(channel.read_line(wire.LEAD_BYTES), 5))
                     if (
                         isinstance(answer, Verdict)
                         and (cause := answer.outcome.cause)

@@ -10,6 +10,7 @@ from ptlaunch.host import processes
 from ptlaunch.model import phrases
 from ptlaunch.model.ranks import WAITING_PHASES, Frame, InitCall, Phase, Raised, RankView, Sample, Thread, users_frame
 from ptlaunch.probe.reporter import STACK_SIGNAL
+from ptlaunch.rollcall.timing import within
 from ptlaunch.supervisor import leftovers
 from ptlaunch.supervisor.children import send_signal
 from ptlaunch.supervisor.handover import StandIn
@@ -130,7 +131,7 @@ class Worker:
         if self.probe and self.exiting_since is None:
             self.ask(b"s" if stacks else b"p")
             with contextlib.suppress(asyncio.TimeoutError):
-                answered = await asyncio.wait_for(self._answered.wait(), _ANSWER_TIMEOUT)
+                answered = await within(self._answered.wait(), _ANSWER_TIMEOUT)
         else:
             await asyncio.sleep(0.2 if condition else 0)
         # A moment of disk sleep is normal.

@@ -15,6 +15,7 @@ from ptlaunch.model import phrases, values
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import Topology
 from ptlaunch.rollcall.channel import Channel
+from ptlaunch.rollcall.timing import within
 
 T = TypeVar("T")
 CONNECT_TIMEOUT = 0.9
@@ -70,7 +71,7 @@ def look_up(name: str) -> "asyncio.Future[list[str]]":
 
 
 async def connect(address: str, port: int, timeout: float) -> Channel:
-    channel = Channel(*await asyncio.wait_for(asyncio.open_connection(address, port), timeout))
+    channel = Channel(*await within(asyncio.open_connection(address, port), timeout))
     if channel.is_to_itself:  # TCP allows that when nothing listens on a local port of the ephemeral range
         channel.abort()
         raise ConnectionRefusedError(errno.ECONNREFUSED, "")

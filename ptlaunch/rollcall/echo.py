@@ -6,6 +6,7 @@ import contextlib
 from ptlaunch.rollcall import dial
 from ptlaunch.rollcall.channel import BROKEN, Channel
 from ptlaunch.rollcall.messages import Check, Checked
+from ptlaunch.rollcall.timing import within
 
 PAYLOAD = 20_000
 """More than two jumbo frames."""
@@ -22,15 +23,15 @@ async def answer(channel: Channel, instance: str) -> None:
 async def check(order: Check) -> Checked:
     small_passed = False
     try:
-        addresses = await asyncio.wait_for(dial.look_up(order.addr), order.timeout)
+        addresses = await within(dial.look_up(order.addr), order.timeout)
         if not addresses:
             return Checked(order.target, "unreachable", "the name does not resolve")
         with contextlib.closing(await dial.connect(addresses[0], order.port, order.timeout)) as channel:
             channel.write(order.target.encode() + b"\n")
-            await asyncio.wait_for(channel.read_line(1), 2 * order.timeout)
+            await within(channel.read_line(1), 2 * order.timeout)
             small_passed = True
             channel.write(b"." * PAYLOAD + b"\n")
-            await asyncio.wait_for(channel.read_line(PAYLOAD), order.timeout)
+            await within(channel.read_line(PAYLOAD), order.timeout)
     except (*BROKEN, OverflowError) as error:
         if small_passed and isinstance(error, asyncio.TimeoutError):
             return Checked(order.target, "mtu", f"a few bytes came back, but {PAYLOAD:,} did not")

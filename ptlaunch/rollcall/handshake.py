@@ -10,6 +10,7 @@ from ptlaunch.model import codec
 from ptlaunch.model.finding import Finding, LaunchError
 from ptlaunch.rollcall import dial, wire
 from ptlaunch.rollcall.channel import BROKEN, Channel
+from ptlaunch.rollcall.timing import within
 
 TIMEOUT = 5.0
 _GREETING_TIMEOUT = 3.0
@@ -57,13 +58,13 @@ async def as_member(
     channel.write(codec.dumps(wire.Greeting(wire.VERSION, nonce)))
     line = b""
     try:
-        line = await asyncio.wait_for(channel.read_line(wire.HANDSHAKE_BYTES), patience)
+        line = await within(channel.read_line(wire.HANDSHAKE_BYTES), patience)
         greeting = codec.load(wire.Greeting, codec.parse(line))
         if greeting.ptlaunch != wire.VERSION:
             raise LaunchError(_unlike_versions(f"the lead at {master.where}", greeting.ptlaunch))
         channel.write(codec.dumps(wire.Proof(wire.prove(token, "member", nonce, greeting.nonce))))
         line = b""
-        proof = await asyncio.wait_for(_read(channel, wire.Proof), TIMEOUT)
+        proof = await within(_read(channel, wire.Proof), TIMEOUT)
     except BROKEN as error:
         raise await _stranger(channel, line + channel.buffer, error, master) from None
     if not (proof.accepted and wire.verify(proof, token, "lead", nonce, greeting.nonce)):
@@ -99,6 +100,6 @@ async def is_torch_store(address: str, port: int) -> bool:
         channel = await dial.connect(address, port, dial.CONNECT_TIMEOUT)
         with contextlib.closing(channel):
             channel.write(STORE_HELLO + _STORE_COUNT_KEYS)
-            (keys,) = struct.unpack("=q", await asyncio.wait_for(channel.reader.readexactly(8), dial.CONNECT_TIMEOUT))
+            (keys,) = struct.unpack("=q", await within(channel.reader.readexactly(8), dial.CONNECT_TIMEOUT))
             return bool(0 <= keys < 2**32)
     return False

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ptlaunch.rollcall import handshake
 from ptlaunch.rollcall.channel import BROKEN, Channel
+from ptlaunch.rollcall.timing import within
 
 T = TypeVar("T")
 MOST_STRANGERS = 256
@@ -32,7 +33,7 @@ async def listen(
         strangers[channel] = None
         with contextlib.suppress(*BROKEN, asyncio.CancelledError), contextlib.closing(channel):
             try:
-                result = await asyncio.wait_for(greet(channel), handshake.TIMEOUT)
+                result = await within(greet(channel), handshake.TIMEOUT)
             finally:
                 strangers.pop(channel, None)
             if serve and result is not None:

@@ -35,7 +35,10 @@ class Paths:
         for source, target in pairs:
             if source is not target and not (source in proven and target in proven):
                 key = source.join.instance, target.join.instance
-                self._paths[key] = known.get(key) or _Path(source, target, target.address(public))
+                path = known.get(key)
+                if not (path and path.source is source and path.target is target):  # one may have left and rejoined
+                    path = _Path(source, target, target.address(public))
+                self._paths[key] = path
 
     def clear(self) -> None:
         self._paths = {}

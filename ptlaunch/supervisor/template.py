@@ -34,7 +34,7 @@ class Template:
         self._greeting = asyncio.create_task(self._read())
 
     async def ready(self) -> dict[str, Any]:
-        """Waits for the imports. Gives the `variables` that they read and the top-level `modules` that they loaded."""
+        """Waits for the imports. Gives the `variables` that they read, those they `set`, and their `modules`."""
         greeting = await asyncio.shield(self._greeting)
         if "unsafe" in greeting or not self._alive:
             self.close()

@@ -96,10 +96,10 @@ def main() -> None:
     before = dict(os.environ)
     greeting, warm = _preload(modules), _sibling("warm_main")
     set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
-    line.sendall(json.dumps(greeting).encode() + b"\n")
+    line.sendall(json.dumps(greeting | {"set": set_by_imports}).encode() + b"\n")
     order = _serve(line)
     os.environ.clear()
-    os.environ.update(order["env"] | set_by_imports)
+    os.environ.update(set_by_imports | order["env"])
     if "target" in order:
         warm.run(order)
     else:

@@ -95,7 +95,7 @@ class Process:
 
     def succeeds(self, quietly=True):
         assert self.wait() == 0, repr(self)
-        assert not (quietly and self.warnings), repr(self)
+        assert not (quietly and (self.warnings or "despite --warm" in self.err)), repr(self)
         return self
 
     def fails(self, exit_code, code, *texts):
@@ -105,7 +105,9 @@ class Process:
         assert verdict and verdict[1] == code, repr(self)
         for text in texts:
             assert text in verdict[0], repr(self)
-        assert not re.search(r"ChildFailedError|File \".*/ptlaunch/(agent|cli|rollcall|plan)", self.err), repr(self)
+        assert not re.search(
+            r"ChildFailedError|despite --warm|File \".*/ptlaunch/(agent|cli|rollcall|plan)", self.err
+        ), repr(self)
         return verdict[0]
 
     def signal(self, number):

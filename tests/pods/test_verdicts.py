@@ -78,10 +78,8 @@ def test_exhausted_shm_beside_a_node_that_has_enough(lab, script):
 
 def test_a_nested_launcher_with_one_worker_per_node_is_a_warning(lab, script):
     script("pass")
-    inner = (
-        "torchrun --nnodes=$WORLD_SIZE --node-rank=$RANK --master-addr=$MASTER_ADDR --master-port=$MASTER_PORT job.py"
-    )
-    agree(lab.job(2, "--", "sh", "-c", f"{inner}; exit $?"), 78, "nested-launcher", "--per-node")
+    for node in lab.job(2, "--", "sh", "-c", "torchrun --standalone job.py; exit $?"):
+        assert node.succeeds(quietly=False).warnings == ["nested-launcher"]
 
 
 @pytest.mark.parametrize("lost", [0, 2], ids=["lead", "member"])

@@ -1,0 +1,111 @@
+"""The probe changes nothing that a script can see."""
+
+import json
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from tests.lab import scripts
+
+FACTS = """
+import threading
+say(json.dumps([
+    sys.argv, sys.path, __name__, __file__, sorted(k for k in globals() if k.startswith("__")),
+    getattr(sys.modules.get("sitecustomize"), "MARK", 0),
+    sys.excepthook is sys.__excepthook__, threading.active_count(), sorted(signal.pthread_sigmask(0, [])),
+    sorted(os.sched_getaffinity(0)),
+    [str(signal.getsignal(n)) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)], sys.stdout.write_through,
+]))
+"""
+
+
+@pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm"])
+@pytest.mark.parametrize("target", ["app/job.py", "-m app.job"])
+def test_a_worker_is_like_a_fresh_interpreter(start, script, tmp_path, mode, target):
+    script(FACTS, name="app/job.py")
+    script("MARK = 7", "", "site/sitecustomize.py")
+    env = {"PYTHONPATH": tmp_path / "site"}
+    fresh = start("taskset", "1", "python", "-u", *target.split(), "a", RANK=0, WORLD_SIZE=1, **env)
+    job = start("taskset", "1", "ptlaunch", *mode, "--", "python", *target.split(), "a", **env)
+    assert json.loads(job.succeeds().out) == json.loads(fresh.succeeds().out)
+    assert json.loads(job.out)[5] == 7
+
+
+def test_it_imports_no_torch_and_its_failure_is_harmless(start, script):
+    script('say("torch" in sys.modules, "_ptlaunch_probe.reporter" in sys.modules)')
+    job = start("ptlaunch", "--", "sh", "-c", "python job.py; _PTLAUNCH_RUN_DIR=/nonexistent python job.py")
+    assert job.succeeds().out == "False True\n" * 2 and "Error" not in job.err
+
+
+def test_children_do_not_speak_for_the_rank(start, script, touch):
+    body = """
+        import multiprocessing, subprocess
+        def child(): raise ValueError("survived")
+        if __name__ == "__main__":
+            for method in ("fork", "spawn"):
+                process = multiprocessing.get_context(method).Process(target=child); process.start(); process.join()
+            subprocess.run([sys.executable, "-c", "1 / 0"])
+            say("up", os.getpid()); wait_for("finish"); sys.exit(3)
+    """
+    job = start("ptlaunch", script(body))
+    (pid,) = job.says(r"^up (\d+)")
+    assert [rank["pid"] for rank in json.loads(start("ptlaunch", "status", "--json").succeeds().out)["ranks"]] == [
+        int(pid)
+    ]
+    touch("finish")
+    job.fails(3, "worker-exit")
+
+
+def test_it_keeps_no_object_alive(start, script, touch):
+    body = """
+        import gc, weakref
+        gc.disable()
+        class Big: pass
+        def step():
+            big = Big(); say("up"); wait_for("finish"); return weakref.ref(big)
+        say("freed", step()() is None)
+    """
+    job = start("ptlaunch", script(body))
+    job.says("^up")
+    assert "in step" in start("ptlaunch", "stacks").succeeds().out
+    touch("finish")
+    assert "freed True" in job.succeeds().out
+
+
+@pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm"])
+def test_stacks_of_all_threads_while_the_gil_is_held(start, script, mode):
+    body = """
+        import re, threading
+        def helper(): time.sleep(600)
+        threading.Thread(target=helper, daemon=True).start()
+        say("up"); re.match("(a*)*b", "a" * 99)
+    """
+    path = script(body)
+    start("ptlaunch", *mode, path).says("^up")
+    stacks = start("ptlaunch", "stacks").succeeds().out
+    assert (
+        scripts.line_of(path, "re.match") in stacks.partition("MainThread")[2].partition("\n\n")[0]
+        and "in helper" in stacks
+    )
+
+
+def test_another_interpreter_gets_the_probe(start, script):
+    other = shutil.which("python3", path="/usr/bin")
+    if not other or subprocess.run([other, "-c", "import sys; sys.exit(sys.version_info < (3, 8))"]).returncode:
+        pytest.skip("there is no system Python")
+    start("ptlaunch", "--", other, script("raise ValueError('there')")).fails(1, "worker-exception", "there")
+
+
+def test_several_jobs_are_listed_and_a_frozen_launcher_fails_the_check(start, script):
+    assert "no job" in (none := start("ptlaunch", "status")).says("no job")[0] and none.wait() == 1
+    jobs = [start("ptlaunch", script(scripts.HOLD, name=name)) for name in ("a.py", "b.py")]
+    for job in jobs:
+        job.says("^up")
+    listing = start("ptlaunch", "status")
+    assert listing.wait() == 2 and "a.py" in listing.err and "b.py" in listing.err
+    assert {folder.stat().st_mode & 0o777 for folder in start.folder.glob("ptlaunch-run-*")} == {0o700}
+    assert start("ptlaunch", "status", "--check", f"--pid={jobs[0].popen.pid}").succeeds().out == "running\n"
+    jobs[0].signal(signal.SIGSTOP)
+    assert start("ptlaunch", "status", "--check", f"--pid={jobs[0].popen.pid}").wait() == 1

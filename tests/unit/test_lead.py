@@ -1,0 +1,238 @@
+"""The lead's state machine, with no sockets and no sleep."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from ptlaunch.diagnosis import verdict
+from ptlaunch.model.claims import Claims
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.plan import Topology
+from ptlaunch.model.ranks import Failure
+from ptlaunch.model.settings import Settings
+from ptlaunch.rollcall import messages as m
+from ptlaunch.rollcall import wire
+from ptlaunch.rollcall.lead import Lead
+from ptlaunch.rollcall.outbox import LOCAL, Close, Send
+
+
+def failure(rank, weight, code=1):
+    return Failure(Outcome(code, Finding("worker-exception", f"rank {rank} failed", "", rank=rank)), weight)
+
+
+class Node:
+    def __init__(self, join, link):
+        self.join, self.link, self.report, self.heard, self.verdict, self.seat = join, link, m.Report(), [], None, None
+        self.unsent, self.silent = [], False
+
+    def hear(self, message):
+        self.heard.append(message)
+        running = self.report.attempt
+        match message:
+            case m.Check():
+                self.unsent.append(m.Checked(message.target))
+            case m.Survey():
+                self.unsent.append(m.Answer(message.id, ()))
+            case m.Start() if running is None:
+                self.seat, self.report = message.seat, m.Report(message.seat.attempt, "running")
+            case m.Stop() if message.attempt == running:
+                self.report = replace(self.report, state="stopped")
+            case m.Ended():
+                self.report = m.Report()
+            case m.Welcome() if message.attempt != running:
+                self.report = m.Report()
+            case m.Verdict():
+                self.verdict = message.outcome
+
+
+class Job:
+    def __init__(self, low, high, **settings):
+        self.now, self.shape, self.links, self.nodes = 0.0, (low, high), itertools.count(1), []
+        self.elastic, self.starts = low < high, {}
+        topology = Topology(
+            low, high, None if self.elastic else 0, "lead", 1, "static", None, None, {}, Claims("plain")
+        )
+        self.nodes.append(Node(self._join(0), LOCAL))
+        self.lead = Lead(self.nodes[0].join, topology, Settings(**settings), verdict, lambda: 4000, self.now)
+
+    def _join(self, rank):
+        return m.Join(f"id{len(self.nodes)}", f"host{len(self.nodes)}", None if self.elastic else rank, *self.shape)
+
+    def add(self, rank=None, **changes):
+        self.nodes.append(node := Node(replace(self._join(rank), **changes), None))
+        self.connect(node)
+        return node
+
+    def connect(self, node):
+        node.link = next(self.links)
+        self.lead.joined(node.link, replace(node.join, report=node.report), "192.0.2.1", "192.0.2.2", self.now)
+
+    def deliver(self):
+        by_link = {node.link: node for node in self.nodes if node.link is not None}
+        for action in self.lead.outbox:
+            if isinstance(action, Close) and action.link in by_link:
+                by_link.pop(action.link).link = None
+            for link in action.links if isinstance(action, Send) else ():
+                if isinstance(action.message, m.Start) and link in by_link:
+                    self.starts.setdefault(action.message.seat.attempt, {})[by_link[link]] = action.message.seat
+                if link in by_link and not by_link[link].silent:
+                    by_link[link].hear(action.message)
+        self.lead.outbox.clear()
+
+    def run(self, seconds):
+        for _ in range(int(seconds * 2)):
+            self.now += 0.5
+            self.lead.tick(self.now)
+            self.deliver()
+            for node in self.nodes:
+                if node.link is not None and not node.silent:
+                    for message in (*node.unsent, node.report):
+                        self.lead.received(node.link, message, self.now)
+                    node.unsent.clear()
+
+    def fill(self):
+        for rank in range(1, self.shape[1]):
+            self.add(rank)
+        self.run(3)
+        return self
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_invariants_hold_through_reordered_duplicated_and_lost_events(seed):
+    dice = random.Random(seed)
+    low, high = dice.choice([(3, 3), (1, 3), (2, 4)])
+    job = Job(low, high, max_restarts=dice.choice([0, 2, 50]), rejoin_delay=0, join_timeout=10**4)
+    in_flight = []
+    for _ in range(300):
+        node, event = dice.choice(job.nodes), dice.random()
+        remote = node.link not in (None, LOCAL)
+        if event < 0.08 and len(job.nodes) < 12:
+            job.add(dice.randrange(high))
+        elif event < 0.12 and remote:
+            job.lead.closed(node.link, job.now)
+            node.link = None
+        elif event < 0.14:
+            job.lead.gone(node.join.instance)
+        elif event < 0.22 and node is not job.nodes[0] and not node.verdict:
+            job.connect(node)
+        elif event < 0.25 and node.report.state == "running":
+            node.report = replace(
+                node.report, failures=(failure(node.seat.node_rank, dice.choice(["cause", "symptom"])),)
+            )
+        elif event < 0.55:
+            in_flight += [
+                (node.link, message)
+                for message in (*node.unsent, node.report)
+                for _ in range(dice.choice([0, 1, 1, 2]))
+            ]
+            node.unsent.clear()
+        elif event < 0.85:
+            dice.shuffle(in_flight)
+            for link, message in in_flight[:4]:
+                job.lead.received(link, message, job.now)
+            del in_flight[:4]
+        else:
+            job.now += dice.choice([0.1, 1, 1, 10])
+            job.lead.tick(job.now)
+        job.deliver()
+
+    # Once the trouble stops and every rank is there, the job runs to one verdict.
+    for _ in range(4):
+        for rank in range(1, high):
+            job.add(rank)
+        job.run(70)
+    assert job.lead.verdict or job.lead.attempt
+    for _ in range(5):
+        for node in job.nodes:
+            node.report = replace(node.report, state="done") if node.report.state == "running" else node.report
+        job.run(3)
+    history = job.lead.memory.history
+    assert job.lead.verdict == job.nodes[0].verdict is not None
+    assert {n.verdict for n in job.nodes if n.link is not None} == {job.lead.verdict}
+    assert [record.attempt for record in history] == list(range(len(history))) == sorted(job.starts)
+    charged = [r for r in history[:-1] if r.ended == "failed" or (r.ended == "node-lost" and not job.elastic)]
+    assert job.lead.memory.restarts == len(charged) <= job.starts[0][job.nodes[0]].max_restarts
+    for seats in job.starts.values():
+        size = seats[job.nodes[0]].nnodes
+        assert low <= size <= high and seats[job.nodes[0]].node_rank == 0
+        assert sorted(seat.node_rank for seat in seats.values()) == list(range(size))
+        assert all(node.join.node_rank in (None, seat.node_rank) for node, seat in seats.items())
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_cause_outranks_symptoms_in_any_order(order):
+    job = Job(3, 3).fill()
+    for rank in order:
+        job.nodes[rank].report = replace(
+            job.nodes[rank].report, failures=(failure(rank, "cause" if rank == 1 else "symptom", 40 + rank),)
+        )
+        job.run(0.5)
+    job.run(3)
+    assert {(node.verdict.exit_code, node.verdict.cause.rank) for node in job.nodes} == {(41, 1)}
+    if order[-1] == 1:
+        assert job.lead.verdict.cause.evidence == ("ranks 0, 2 failed afterwards because they lost rank 1",)
+
+
+def test_silence_is_a_loss_only_once_collectives_stop_too():
+    job = Job(2, 2).fill()
+    job.nodes[1].silent = True
+    job.nodes[0].report = replace(job.nodes[0].report, since_collective=1.0)
+    job.run(300)
+    assert not job.lead.verdict
+    job.nodes[0].report = replace(job.nodes[0].report, since_collective=None)
+    job.run(30)
+    assert job.lead.verdict.exit_code == 202
+
+
+def test_a_finished_node_may_vanish():
+    job = Job(2, 2).fill()
+    job.nodes[1].report = replace(job.nodes[1].report, state="done")
+    job.run(1)
+    job.nodes[1].silent = True
+    job.run(100)
+    job.nodes[0].report = replace(job.nodes[0].report, state="done")
+    job.run(1)
+    assert job.lead.verdict == Outcome(0)
+
+
+def test_joins_close_together_make_one_change_with_time_to_save():
+    job = Job(1, 8)
+    job.run(4)
+    for _ in range(3):
+        job.add()
+        job.run(1)
+    job.run(8)
+    assert [len(seats) for seats in job.starts.values()] == [1, 4]
+    assert [message.grace for message in job.nodes[0].heard if isinstance(message, m.Stop)] == [30]
+
+
+def test_a_task_that_cannot_tell_it_is_one_learns_it_from_the_others():
+    job = Job(3, 3)
+    job.add(1, is_task=True, host="host0")
+    job.add(2)
+    job.run(3)
+    assert [(n.seat.task.local_rank, n.seat.task.local_size, n.seat.task.machine_rank) for n in job.nodes] == [
+        (0, 2, 0),
+        (1, 2, 0),
+        (0, 1, 1),
+    ]
+
+
+def test_neither_messages_nor_probes_grow_faster_than_the_job():
+    def measure(size):
+        job = Job(size, size)
+        job.add(1)
+        job.run(1)
+        for rank in range(2, size):
+            job.add(rank)
+        job.run(3)
+        for rank, node in enumerate(job.nodes):
+            node.report = replace(node.report, failures=(failure(rank, "symptom" if rank else "cause"),))
+        job.run(2)
+        assert all(node.verdict for node in job.nodes)
+        assert sum(isinstance(message, m.Check) for node in job.nodes for message in node.heard) < 2 * size
+        return max(len(wire.encode(message)) for message in job.nodes[1].heard)
+
+    assert measure(1000) < measure(100) + 16
