@@ -23,3 +23,31 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.ready
+	$(BIN)/python -m tests.reference
+
+bench: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.startup $(ARGS)
+
+bench-recovery: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.recovery $(ARGS)
+
+bench-scale: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+chaos: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+# In an environment of their own, since they are heavy and pull in more than the tests should see.
+frameworks:
+	$(MAKE) VENV=.venv-frameworks .venv-frameworks/.ready
+	.venv-frameworks/bin/pip install --quiet '$(TORCH)' transformers accelerate lightning
+	.venv-frameworks/bin/python -m benchmarks.frameworks
+
+# These need a cluster of yours: see docs/testing.md.
+e2e: $(VENV)/.ready
+	$(BIN)/pytest e2e/test_kubernetes.py $(ARGS)
+
+e2e-slurm: $(VENV)/.ready
+	$(BIN)/pytest e2e/test_slurm.py $(ARGS)

@@ -1,0 +1,147 @@
+"""Puts an elastic job through seeded faults: `python -m benchmarks.chaos [FAULTS] [SEED]`."""
+
+import itertools
+import random
+import re
+import signal
+import sys
+import time
+from collections import Counter
+
+from benchmarks import harness
+from tests.lab import scripts
+from tests.lab.pods import elastic
+from tests.lab.processes import is_gone, until
+
+FAULTS = ("kill", "terminate", "unplug", "pause", "add", "replace the lead", "kill a worker")
+NODE_TIMEOUT = 3
+TRAINING = """
+say("pid", os.getpid())
+step = torch.tensor([int(open("checkpoint").read()) if rank == 0 and os.path.exists("checkpoint") else 0])
+dist.broadcast(step, 0)
+say("up", attempt, "of", world)
+while True:
+    step += 1
+    total = torch.tensor([int(step), os.path.exists("finish")])
+    dist.all_reduce(total)
+    assert total[0] == int(step) * world
+    if rank == 0:
+        with open("ledger", "a") as ledger: ledger.write(f"{attempt} {int(step)} {world}\\n")
+        with open("draft", "w") as draft: draft.write(str(int(step)))
+        os.replace("draft", "checkpoint")
+    if total[1]: break
+    time.sleep(0.05)
+dist.destroy_process_group()
+"""
+
+
+class Chaos:
+    def __init__(self, lab, seed, options=()):
+        self.lab, self.dice, self.options, self.names = lab, random.Random(seed), options, itertools.count(1)
+        (lab.folder / "job.py").write_text(scripts.GROUP + TRAINING)
+        self.lead = self.start(0)
+        self.witness = self.start(next(self.names))
+        """Never harmed, so that it shows what a launcher accumulates."""
+        self.others = [self.start(next(self.names))]
+
+    def start(self, index):
+        options = [f"--node-timeout={NODE_TIMEOUT}", "--rejoin-delay=0", "--max-restarts=1000", *self.options]
+        env = elastic("2:4") | {"KUBERNETES_SERVICE_HOST": None}
+        return self.lab.pod(f"el-worker-{index}").run("ptlaunch", *options, "job.py", **env)
+
+    @property
+    def nodes(self):
+        return [self.lead, self.witness, *self.others]
+
+    def ledger(self):
+        path = self.lab.folder / "ledger"
+        return [
+            tuple(map(int, row))
+            for row in re.findall(r"(\d+) (\d+) (\d+)\n", path.read_text() if path.exists() else "")
+        ]
+
+    def settle(self, after=-1):
+        """Waits for fresh steps by all the nodes that are there, in an attempt later than `after`."""
+        known = len(self.ledger())
+
+        def trains():
+            assert all(node.running for node in self.nodes), self.nodes
+            return sum(attempt > after and world == len(self.nodes) for attempt, _, world in self.ledger()[known:]) > 2
+
+        until(trains, lambda: repr(self.nodes))
+
+    def strike(self, fault):
+        attempt = self.ledger()[-1][0]
+        if fault == "add" and len(self.others) == 2:
+            fault = "kill"
+        elif fault in ("kill", "terminate", "unplug") and not self.others:
+            fault = "add"
+        if fault == "add":
+            self.others.append(self.start(next(self.names)))
+        elif fault == "pause":
+            launcher = self.dice.choice([self.lead, *self.others]).main
+            launcher.suspend()
+            time.sleep(1.5 * NODE_TIMEOUT)
+            launcher.resume()
+            self.settle()
+            assert self.ledger()[-1][0] == attempt, f"a pause restarted the job: {self.nodes}"
+            return fault
+        elif fault == "kill a worker":
+            node = self.dice.choice(self.nodes)
+            node.pod.exec("sh", "-c", f"kill -9 {node.says(r'pid ([0-9]+)')[-1]}")
+        elif fault == "replace the lead":
+            self.lead.pod.crash()
+            self.lead.pod.delete()
+            self.lead = self.start(0)
+        else:
+            victim = self.others.pop(self.dice.randrange(len(self.others)))
+            if fault == "unplug":
+                victim.pod.unplug()
+            else:
+                victim.signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+                assert victim.wait() != 0
+            victim.pod.delete()
+        self.settle(after=attempt)
+        return fault
+
+    def footprint(self):
+        """Of the witness, while it trains."""
+        launcher = self.witness.main
+        descriptors = min(time.sleep(0.1) or launcher.num_fds() for _ in range(5))
+        return {
+            "MB": launcher.memory_info().rss / 1e6,
+            "descriptors": descriptors,
+            "processes": len(self.witness.descendants()),
+        }
+
+    def run(self, faults):
+        self.settle()
+        early, done = self.footprint(), Counter()
+        for fault in faults:
+            done[self.strike(fault)] += 1
+        late, processes = self.footprint(), [process for node in self.nodes for process in node.descendants()]
+        (self.lab.folder / "finish").touch()
+        for node in self.nodes:
+            node.succeeds(quietly=False)
+
+        ledger = self.ledger()
+        for (attempt, step, _), (next_attempt, next_step, _) in itertools.pairwise(ledger):
+            # A step is done again only when its attempt ended between the ledger and the checkpoint.
+            assert next_attempt >= attempt and next_step - step in ((1,) if next_attempt == attempt else (0, 1))
+        attempts = self.lead.report["attempts"]
+        assert ledger[0][1] == 1 and [a["attempt"] for a in attempts] == list(range(len(attempts)))
+        assert sum(a["ended"] == "failed" for a in attempts) == done["kill a worker"]
+        assert all(map(is_gone, processes)) and late["processes"] == early["processes"]
+        assert late["descriptors"] <= early["descriptors"] and late["MB"] < early["MB"] + 2
+        return {"faults": dict(done), "attempts": len(attempts), "steps": ledger[-1][1], "before": early, "after": late}
+
+
+def main(count="100", seed="1", *options):
+    harness.begin()
+    with harness.lab() as lab:
+        chaos = Chaos(lab, int(seed), options)
+        print(chaos.run([chaos.dice.choice(FAULTS) for _ in range(int(count))]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,79 @@
+"""One small seeded training, in the framework that the argument names. Each rank prints its losses exactly."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+losses, place = [], []
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Dropout(0.2), torch.nn.Linear(32, 1))
+
+    def forward(self, x, labels):
+        loss = torch.nn.functional.mse_loss(self.layers(x), labels)
+        losses.append(loss.item().hex())
+        place[:] = dist.get_rank(), dist.get_world_size()
+        return {"loss": loss}
+
+
+def fit(model, optimizer, batches, backward):
+    for batch in batches:
+        optimizer.zero_grad()
+        backward(model(**batch)["loss"])
+        optimizer.step()
+
+
+def ddp(net, data):
+    dist.init_process_group("gloo")
+    batches = torch.utils.data.DataLoader(data, 8, sampler=torch.utils.data.DistributedSampler(data), num_workers=1)
+    fit(
+        torch.nn.parallel.DistributedDataParallel(net),
+        torch.optim.Adam(net.parameters()),
+        batches,
+        torch.Tensor.backward,
+    )
+
+
+def accelerate(net, data):
+    from accelerate import Accelerator
+
+    accelerator, batches = Accelerator(cpu=True), torch.utils.data.DataLoader(data, 8, shuffle=True)
+    fit(*accelerator.prepare(net, torch.optim.Adam(net.parameters()), batches), accelerator.backward)
+
+
+def trainer(net, data):
+    from transformers import Trainer, TrainingArguments
+
+    settings = {"use_cpu": True, "num_train_epochs": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    Trainer(net, TrainingArguments("out", ddp_backend="gloo", **settings), train_dataset=data).train()
+
+
+def lightning(net, data):
+    from lightning import LightningModule, Trainer
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def training_step(self, batch):
+            return self.net(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    settings = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_epochs": 1, "barebones": True}
+    Trainer(**settings).fit(Module(), torch.utils.data.DataLoader(data, 8, shuffle=True))
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    globals()[sys.argv[1]](Net(), [{"x": torch.randn(16), "labels": torch.randn(1)} for _ in range(320)])
+    os.write(1, f"losses of rank {place[0]} of {place[1]}: {' '.join(losses)}\n".encode())
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,126 @@
+"""A real ptlaunch as the lead of many simulated members, over real sockets: `python -m benchmarks.scale [SIZE...]`."""
+
+import asyncio
+import contextlib
+import platform
+import resource
+import sys
+import time
+from importlib.metadata import version
+from types import SimpleNamespace
+
+from benchmarks import harness
+from ptlaunch.host import network
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.ranks import Failure, RankView
+from ptlaunch.rollcall import dial, echo, handshake, listener, wire
+from ptlaunch.rollcall import messages as m
+from tests.lab.pods import pytorchjob
+
+HEARTBEAT = 5
+
+
+class Member:
+    """Speaks the whole protocol, network test included, but starts no workers."""
+
+    def __init__(self, rank, size):
+        self.rank, self.size, self.report, self.bytes, self.largest = rank, size, m.Report(), 0, 0
+        self.started, self.judged = asyncio.Event(), asyncio.Event()
+
+    def send(self, message):
+        self.bytes += len(data := wire.encode(message))
+        self.channel.write(data)
+
+    def tell(self, report):
+        self.report = report
+        self.send(report)
+
+    async def join(self, address):
+        instance, sock = f"member{self.rank}", network.bind(0)
+        self.server = await listener.listen(sock, 1, lambda channel: echo.answer(channel, instance))
+        self.channel = await dial.connect(address, 23456, 30)
+        await handshake.as_member(self.channel, None, SimpleNamespace(where=address, port=23456), 30)
+        versions = m.Versions(platform.python_version(), version("torch"))
+        place = {"addr": self.channel.own_addr, "echo_port": sock.getsockname()[1], "versions": versions}
+        self.send(m.Join(instance, f"bert-worker-{self.rank - 1}", self.rank, self.size, self.size, **place))
+        self.tasks = [asyncio.create_task(self.listen()), asyncio.create_task(self.beat())]
+
+    async def beat(self):
+        await asyncio.sleep(HEARTBEAT * self.rank / self.size)
+        while True:
+            self.send(self.report)
+            await asyncio.sleep(HEARTBEAT)
+
+    async def check(self, order):
+        self.send(await echo.check(order))
+
+    async def listen(self):
+        while not self.judged.is_set():
+            line = await self.channel.read_line(wire.LEAD_BYTES)
+            self.bytes, self.largest = self.bytes + len(line), max(self.largest, len(line))
+            match message := wire.decode_from_lead(line):
+                case m.Check():
+                    self.tasks.append(asyncio.create_task(self.check(message)))
+                case m.Start():
+                    self.tell(m.Report(0, "running"))
+                    self.started.set()
+                case m.Survey():
+                    self.send(
+                        m.Answer(message.id, (RankView(self.rank, self.rank, "simulated", 1, self.size, "running"),))
+                    )
+                case m.Stop():
+                    self.tell(m.Report(0, "stopped", self.report.failures))
+                case m.Verdict():
+                    self.verdict = message.outcome
+                    self.judged.set()
+        self.tasks[1].cancel()
+        self.channel.close()
+        self.server.close()
+
+
+async def drive(lab, size, idle=15):
+    pod = lab.pod("bert-master-0")
+    lead = pod.run("prlimit", "--nofile=256:", "ptlaunch", "--per-node", "--", "sleep", "600", **pytorchjob(0, size))
+    await asyncio.to_thread(lead.says, "missing-nodes")
+    members = [Member(rank, size) for rank in range(1, size)]
+    await asyncio.gather(*(member.join(pod.address) for member in members))
+    arrived = time.monotonic()
+    await asyncio.gather(*(member.started.wait() for member in members))
+    formed = time.monotonic() - arrived
+
+    before = sum(lead.main.cpu_times()[:2])
+    await asyncio.sleep(idle)
+    cpu = (sum(lead.main.cpu_times()[:2]) - before) / idle
+    status = await asyncio.to_thread(pod.exec, "ptlaunch", "status")
+    memory = lead.main.memory_info().rss
+
+    failure = Failure(Outcome(42, Finding("worker-exit", "the last rank exited", "", rank=size - 1)), "cause")
+    failed = time.monotonic()
+    members[-1].tell(m.Report(0, "running", (failure,)))
+    await asyncio.gather(*(member.judged.wait() for member in members))
+    judged = time.monotonic() - failed
+    assert {member.verdict for member in members} == {failure.outcome} and "no answer" not in status.out
+    assert await asyncio.to_thread(lead.wait) == 42
+    return {
+        "formed, s": round(formed, 2),
+        "verdict, s": round(judged, 2),
+        "lead, MB": round(memory / 1e6),
+        "idle CPU, %": round(100 * cpu, 1),
+        "kB in all": sum(member.bytes for member in members) // 1000,
+        "largest message, B": max(member.largest for member in members),
+        "lines of log": len(lead.err.splitlines()),
+        "lines of status": len(status.out.splitlines()),
+    }
+
+
+def main(*sizes):
+    harness.begin()
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for size in map(int, sizes or (100, 1000)):
+        with harness.lab() as lab:
+            print(f"{size} nodes: {asyncio.run(asyncio.wait_for(drive(lab, size), 180))}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

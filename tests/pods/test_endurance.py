@@ -1,0 +1,18 @@
+"""Short forms of the chaos and scale runs."""
+
+import asyncio
+
+from benchmarks import chaos, scale
+
+
+def test_one_of_each_fault(lab):
+    assert set(
+        chaos.Chaos(lab, seed=1).run(
+            ["kill", "add", "pause", "unplug", "replace the lead", "add", "terminate", "kill a worker"]
+        )["faults"]
+    ) == set(chaos.FAULTS)
+
+
+def test_a_lead_of_300_raises_its_descriptor_limit_and_stays_readable(lab):
+    result = asyncio.run(asyncio.wait_for(scale.drive(lab, 300, idle=0.1), 120))
+    assert result["lines of log"] < 40 and result["lines of status"] < 20
