@@ -1,0 +1,42 @@
+# Two pods, one job. ptlaunch takes the rank from the pod's index, and the master from its name and subdomain.
+apiVersion: v1
+kind: Service
+metadata:
+  name: train
+spec:
+  clusterIP: None  # headless: this is what gives each pod a DNS name
+  publishNotReadyAddresses: true
+  selector:
+    job-name: train
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2  # the same as completions, or the first pods wait for ever for the rest
+  podFailurePolicy:
+    rules:
+      - action: FailJob  # no retry cures these
+        onExitCodes: {operator: In, values: [2, 78, 126, 127]}
+  template:
+    metadata:
+      labels:
+        sidecar.istio.io/inject: "false"
+    spec:
+      subdomain: train  # the Service's name
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 45  # more than --shutdown-timeout
+      containers:
+        - name: train
+          image: ptlaunch:dev
+          args: [--, python, /opt/ptlaunch/examples/train.py]
+          env:
+            - {name: PET_NNODES, value: "2"}  # Kubernetes does not tell a pod the job's size
+          # resources: {limits: {nvidia.com/gpu: 8}}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: shm, emptyDir: {medium: Memory}}
