@@ -11,7 +11,9 @@ from tests.lab.processes import BIN, until
 @pytest.fixture
 def login():
     run = command("E2E_EXEC")
-    return lambda *argv, **options: run("sh", "-c", f'PATH={BIN}:$PATH; exec "$@" 2>&1', "-", *argv, **options)
+    return lambda *argv, **options: run(
+        "sh", "-c", f'export PATH={BIN}:$PATH PTLAUNCH_JOIN_TIMEOUT=30; exec "$@" 2>&1', "-", *argv, **options
+    )
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ async def of_network(plan: Plan, job_runs_here: bool) -> list[Check]:
         return [Check("master", "not needed on one node")]
     if topology.rdzv_backend not in ("static", "c10d"):
         return [Check("master", f"left to the {topology.rdzv_backend} backend")]
-    master = dial.Master(topology, 0)
+    master = masters.locate(plan, hold_off=False)
     addresses, answer = await _try_master(master, plan.settings.token, not plan.own_rendezvous)
     is_master = any(map(network.is_local, addresses)) if (known := masters.without_look_up(plan)) is None else known
     if not addresses and isinstance(answer, Finding):

@@ -263,6 +263,7 @@ class Crew:
             worker.crash_stack(),
             memory,
             (memory.oom_kills or 0) - self._oom_kills,
+            waited=worker.last_wait,
             wrapped=worker.python_pid not in (None, worker.pid),
             nested=worker.nested and worker.view().world_size > 1 and not self._plan.settings.per_node,
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from dataclasses import replace
 
@@ -18,11 +19,14 @@ DNS_HOLD_OFF = 3.0
 """CoreDNS remembers a miss for 30 s, for every pod, and the name of a pod that started with this one needs a second."""
 
 
-def locate(plan: Plan) -> dial.Master:
+def locate(plan: Plan, hold_off: bool = True) -> dial.Master:
     topology, now = plan.topology, asyncio.get_running_loop().time()
     name = topology.master_addr
-    hold = topology.claims.kubernetes and not values.is_ip(name) and not network.in_hosts_file(name)
-    return dial.Master(topology, now + min(DNS_HOLD_OFF, plan.settings.join_timeout / 2) * hold)
+    hold = hold_off and topology.claims.kubernetes and not values.is_ip(name) and not network.in_hosts_file(name)
+    alias = (
+        functools.partial(network.slurm_address, name) if topology.sources["master_addr"].startswith("SLURM_") else None
+    )
+    return dial.Master(topology, now + min(DNS_HOLD_OFF, plan.settings.join_timeout / 2) * hold, alias)
 
 
 def without_look_up(plan: Plan) -> bool | None:

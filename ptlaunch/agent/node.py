@@ -18,7 +18,7 @@ from ptlaunch.model.claims import Task
 from ptlaunch.model.finding import Outcome, node_lost, terminated
 from ptlaunch.model.plan import Seat
 from ptlaunch.model.ranks import AttemptRecord, JobView, NodeView
-from ptlaunch.rollcall import dial, echo, forming, surveys
+from ptlaunch.rollcall import dial, echo, forming, overview, surveys
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.attempt import FAILURE_GRACE
 from ptlaunch.rollcall.timing import within
@@ -85,6 +85,7 @@ class Node:
             fault=plan.fault,
             memory=self.memory.brief(),
             last_seat=self._start.seat.node_rank if self._start else None,
+            gave_up=self._start.seat.attempt if self._start and self._lead_lost else None,
             report=self._report(),
         )
 
@@ -175,6 +176,8 @@ class Node:
         settings, silence = self._settings, now - self._heard
         if silence > settings.node_timeout / 2 and now - self.uplink.linked_at > settings.node_timeout / 2:
             self.uplink.redial()
+        if self.crew and self.crew.state == "done" and silence < settings.join_timeout:
+            return  # it has no collectives to show that the job lives, and nothing to lose by waiting
         if self.crew:
             progress = self.crew.since_collective
             if settings.is_lost(silence, silence if progress is None else progress):
@@ -191,24 +194,21 @@ class Node:
     # Attempts
 
     def _welcomed(self, welcome: m.Welcome) -> None:
-        if self.crew and welcome.attempt != self.crew.seat.attempt and not self._closing:
-            if (
-                welcome.memory.next_attempt <= self.crew.seat.attempt
-                and self._lead
-                and welcome.echo_port != self._lead.echo_port
-            ):
+        if self.crew and welcome.attempt != self.crew.seat.attempt and not (self._closing or self._lead_lost):
+            if welcome.memory.lead != self.memory.lead:
                 self._lose_lead("a new launcher answers at its address")
                 return
             self._console.say("the job has gone on without this node, which now joins it again")
             self._wind_up()
         self._lead = welcome
-        if welcome.memory.next_attempt >= self.memory.next_attempt:
+        if welcome.memory.next_attempt >= self.memory.next_attempt or welcome.memory.lead == self.memory.lead:
             self.memory = welcome.memory
 
     def _begin(self, start: m.Start) -> None:
         seat = self.own_seat or replace(start.seat, task=_merge_tasks(self._plan.topology.task, start.seat.task))
         self._start, self._stop, self._lead_lost, self._spare = replace(start, seat=seat), None, False, False
-        self.memory = replace(self.memory, run_id=seat.run_id)
+        if self._lead and self._lead.memory.lead != self.memory.lead:
+            self.memory = self._lead.memory
         if not self.own_seat and (seat.nnodes > 1 or seat.attempt or self._plan.topology.resizable):
             self._console.say(
                 f"attempt {seat.attempt} starts with {phrases.counted(seat.nnodes, 'node')}; this is node"
@@ -269,11 +269,9 @@ class Node:
 
     async def _see_if_lead_lives(self, crew: Crew) -> None:
         while self.crew is crew and self._lead and not (self.uplink.linked or self._closing or self.outcome.done()):
-            if (
-                not await echo.alive(self.uplink.lead_addr, self._lead.echo_port)
-                and self.crew is crew
-                and not self.uplink.linked
-            ):
+            answer = await echo.knock(self.uplink.lead_addr, self._lead.echo_port)
+            missed = answer == "refused" or (answer == "silent" and (crew.stopping or crew.report().failures))
+            if missed and self.crew is crew and not self.uplink.linked:
                 self._lose_lead("its connection closed, and its launcher no longer answers")
             await asyncio.sleep(0.5)
 
@@ -362,9 +360,8 @@ class Node:
             nodes.insert(0, NodeView(0, self._lead.host if self._lead else self.uplink.master.name, "no answer"))
         findings = (reason.as_warning(),) if (reason := self._narrator.finding) else ()
         attempt = crew.seat.attempt if crew else self.memory.next_attempt
-        views = tuple(map(surveys.without_stacks, ranks))
-        return JobView(
-            "running" if crew else "forming", attempt, tuple(nodes), views, findings, surveys.merge_stacks(ranks)
+        return overview.with_ranks(
+            JobView("running" if crew else "forming", attempt, tuple(nodes), (), findings), ranks
         )
 
 

@@ -60,27 +60,12 @@ class Probes:
         ):
             hello = codec.load(_Hello, codec.parse(await line.read_line(_MOST_BYTES)))
             worker, on_news = self._workers[hello.slot]
-            if hello.child_init:
-                worker.child_inits[hello.pid] = hello.child_init
-            elif worker.probe and worker.python_pid != hello.pid and worker.sample.phase != "starting":
-                return  # a wrapper runs a helper beside the script
-            else:
-                worker.attach(writer, hello.pid, hello.nested)
+            worker.connected(hello.pid, writer, hello.nested, hello.child_init)
             try:
                 while True:
                     on_news(worker)
                     update = codec.load(_Update, codec.parse(await line.read_line(_MOST_BYTES)))
-                    if worker.probe is not writer and update.sample.phase == "starting" and not update.raised:
-                        continue
-                    if (
-                        worker.probe is not writer
-                    ):  # of several interpreters under a wrapper, the one that trains counts
-                        worker.attach(writer, hello.pid, hello.nested)
-                    worker.take(update.sample, update.stack)
-                    if update.exiting:
-                        worker.raised, worker.exiting_since = update.raised, asyncio.get_running_loop().time()
+                    worker.take(hello.pid, update.sample, update.stack, update.exiting, update.raised)
             finally:
-                worker.child_inits.pop(hello.pid, None)
-                if worker.probe is writer:
-                    worker.probe = None
+                worker.disconnected(hello.pid, writer)
                 on_news(worker)

@@ -51,7 +51,7 @@ class Runner:
         """torch's client backs off for half a second and more when it comes a moment too early."""
         loop, pause = asyncio.get_running_loop(), 0.005
         deadline = loop.time() + _STORE_WAIT
-        while loop.time() < deadline and not await echo.alive(self._seat.store_addr, self._seat.store_port):
+        while loop.time() < deadline and await echo.knock(self._seat.store_addr, self._seat.store_port) != "open":
             await asyncio.sleep(pause := min(pause * 1.3, 0.05 + self._seat.nnodes / 2000))
 
     async def _start(self, launch: Launch) -> None:

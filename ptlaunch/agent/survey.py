@@ -16,6 +16,7 @@ _MOST_FRAMES = 3000
 
 
 async def views(workers: Sequence[Worker], detail: Detail, plan: Plan) -> tuple[RankView, ...]:
+    workers = tuple(workers)  # more may start while this waits
     found = await asyncio.gather(*(worker.inspect(detail == "stacks") for worker in workers))
     if sum(len(thread.frames) for view in found for thread in view.sample.threads) > _MOST_FRAMES:
         share = _MOST_FRAMES // len(found)

@@ -40,9 +40,11 @@ class Worker:
         self.pid = 0
         self.status: int | None = None
         self.signalled = False
+        self.last_wait = 0.0
+        """How long it had stood waiting when it ended."""
         self.python_pid: int | None = None
         """The last process that spoke for the rank. Under a wrapper it is not `pid`."""
-        self.probe: asyncio.StreamWriter | None = None
+        self._lines: dict[int, asyncio.StreamWriter] = {}
         self.sample = Sample()
         self.child_inits: dict[int, InitCall] = {}
         self.unresolvable: set[str] = set()
@@ -74,18 +76,44 @@ class Worker:
         """Python is shutting down, or has just done so and its wrapper is about to follow."""
         return self.exiting_since is not None and (self.probe is not None or self._clock() - self.exiting_since < 3)
 
+    @property
+    def probe(self) -> asyncio.StreamWriter | None:
+        return self._lines.get(self.python_pid or 0)
+
     def ended(self, status: int) -> None:
+        self.last_wait = self._clock() - self.moved_at if self.waiting else 0.0
         self.status = status
         self.moved_at = self._phase_since = self._clock()
 
-    def attach(self, probe: asyncio.StreamWriter, pid: int, nested: bool) -> None:
-        self.probe, self.python_pid, self.raised, self.exiting_since = probe, pid, None, None
+    def connected(self, pid: int, line: asyncio.StreamWriter, nested: bool, child_init: InitCall | None) -> None:
+        if child_init:
+            self.child_inits[pid] = child_init
+            self.moved_at = self._phase_since = self._clock()
+            return
+        if not self.probe or pid == self.python_pid:
+            self._follow(pid)
+        self._lines[pid] = line
         self.nested |= nested
+
+    def disconnected(self, pid: int, line: asyncio.StreamWriter) -> None:
+        if self.child_inits.pop(pid, None):
+            self.moved_at = self._phase_since = self._clock()
+        elif self._lines.get(pid) is line:
+            del self._lines[pid]
+
+    def _follow(self, pid: int) -> None:
+        self.python_pid, self.raised, self.exiting_since, self.sample = pid, None, None, Sample()
         self.moved_at = self._clock()
 
-    def take(self, sample: Sample, stack: tuple[Frame, ...]) -> None:
+    def take(self, pid: int, sample: Sample, stack: tuple[Frame, ...], exiting: bool, raised: Raised | None) -> None:
+        if pid != self.python_pid:
+            # A wrapper may run several interpreters at once. The one that trains, or else that fails, is the rank.
+            vacant = not (self.probe or self.raised)
+            if self.sample.phase != "starting" or not (vacant or raised or sample.phase != "starting"):
+                return
+            self._follow(pid)
         before, now = self.sample, self._clock()
-        counts = [[group.started for group in s.groups] for s in (before, sample)]
+        counts = [(s.activity, *(group.started for group in s.groups)) for s in (before, sample)]
         progressed = counts[0] != counts[1]
         stages = [s.phase.replace("collective", "running") for s in (before, sample)]
         importing = sample.phase == "starting" and sample.modules != before.modules
@@ -96,17 +124,22 @@ class Worker:
         if sample.phase != before.phase or (progressed and sample.phase == "collective"):
             self._phase_since = now
         self.sample = replace(sample, where=users_frame(stack))
+        if exiting:
+            self.raised, self.exiting_since = raised, now
         self._answered.set()
 
+    def _candidates(self) -> list[int]:
+        """The interpreters that may be the rank: all of them, until one has shown that it trains."""
+        return [pid for pid in self._lines if pid == self.python_pid or self.sample.phase == "starting"]
+
     def ask(self, request: bytes = b"p") -> None:
-        if self.probe and not self.probe.is_closing() and not self.probe.transport.get_write_buffer_size():
-            self.probe.write(request)
+        for line in map(self._lines.__getitem__, self._candidates()):
+            if not line.is_closing() and not line.transport.get_write_buffer_size():
+                line.write(request)
 
     def targets(self) -> list[int]:
         """Where a signal for this rank goes: the script itself, and neither its wrapper nor its children."""
-        if self.probe and self.python_pid:
-            return [self.python_pid]
-        return leftovers.pythons_under_shell(self.pid) or [self.pid]
+        return self._candidates() or leftovers.pythons_under_shell(self.pid) or [self.pid]
 
     def view(self) -> RankView:
         calls = (*self.sample.inits, *self.child_inits.values())

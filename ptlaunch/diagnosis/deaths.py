@@ -12,6 +12,7 @@ from ptlaunch.model.ranks import Failure, Frame, Raised, RankView, Weight, users
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _SHM_NEARLY_FULL = 0.05
 _MOST_FRAMES = 4
+_LONG_WAIT = 5.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Death:
     wrapped: bool = False
     """A wrapper stands around Python, so 128 + N is its report of signal N."""
     nested: bool = False
+    waited: float = 0.0
+    """How long it had stood in a collective."""
 
 
 def explain(death: Death) -> Failure:
@@ -105,7 +108,7 @@ def _signal(death: Death, number: int) -> tuple[Finding, Weight]:
     hint = "the signal came from outside ptlaunch; look for what sent it"
     if number in (*_CRASHES, signal.SIGABRT):
         hint = f"native code crashed; what it printed last is in the log of {view.host}"
-    if number == signal.SIGABRT and view.sample.phase == "collective":  # how NCCL's watchdog ends a rank that waited
+    if number == signal.SIGABRT and death.waited >= _LONG_WAIT:  # how NCCL's watchdog ends a rank that waited
         weight = "symptom"
     return Finding(
         "worker-signal", f"{view.label} was killed by {exits.signal_name(number)}", hint, tuple(evidence)

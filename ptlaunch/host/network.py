@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import socket
+import subprocess
 
 import psutil
 
@@ -30,6 +32,15 @@ def in_hosts_file(name: str) -> bool:
     with contextlib.suppress(OSError), open("/etc/hosts", errors="replace") as hosts:
         return any(name in line.lower().partition("#")[0].split() for line in hosts)
     return False
+
+
+def slurm_address(node: str) -> str | None:
+    """A Slurm node's name need not be a host name, and only the controller knows its address."""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=3)
+        if match := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return match[1]
+    return None
 
 
 def outward_address() -> str:

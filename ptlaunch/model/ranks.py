@@ -78,6 +78,8 @@ class Sample:
     where: Frame | None = None
     in_loader: bool = False
     modules: int = 0
+    activity: int = 0
+    """Grows with the communication that the groups' counts miss: MPI has none, and NCCL's leave out send and recv."""
     inits: tuple[InitCall, ...] = ()
     groups: tuple[Group, ...] = ()
     threads: tuple[Thread, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ptlaunch.model import exits
-from ptlaunch.model.finding import Outcome, bad_setting
+from ptlaunch.model.finding import Finding, Outcome, bad_setting
 from ptlaunch.model.host import HostFacts
 from ptlaunch.model.plan import RUN_DIR_VARIABLE, Plan, Topology
 from ptlaunch.model.settings import OPTIONS, Settings, spelling
@@ -51,6 +51,11 @@ def build(
 
     warnings = [*topology.claims.warnings, *misspelt_variables(environ)]
     warnings += (finding.as_warning() for finding in hardware.warnings(nproc, topology, host, environ))
+    if settings.hang_timeout and (
+        blind := [name for name in ("no_probe", "per_node", "exec") if getattr(settings, name)]
+    ):
+        message = f"--hang-timeout cannot see the ranks' collectives with {spelling(blind[0])}"
+        warnings.append(Finding("bad-setting", message, "remove one of the two").as_warning())
     fault = hardware.fault(settings, host, environ) or commands.check(command, files, host.hostname)
     if interface := hardware.bad_interface(host, environ):
         if interface.severity == "warning":

@@ -42,6 +42,8 @@ class Recorder:
 
     def __init__(self) -> None:
         self.available = False
+        self.nccl_changes = 0
+        self._nccl: list[dict[str, str]] = []
         self._asked: object = None
         self._pending: dict[str, str | None] = {}
 
@@ -49,6 +51,7 @@ class Recorder:
         """Each waiting group's name, with the operation if it is known."""
         gloo, nccl = self._summary("_dump_fr_trace_json"), self._summary("_dump_nccl_trace_json")
         self.available = bool(gloo or nccl)
+        self.nccl_changes, self._nccl = self.nccl_changes + (nccl != self._nccl), nccl
         if (gloo, nccl, groups) != self._asked:  # the full dump takes up to 0.1 s
             self._asked, self._pending = (gloo, nccl, [dict(group) for group in groups]), {}
             # NCCL's entries are left alone: dumping them queries CUDA events from this thread.

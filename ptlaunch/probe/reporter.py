@@ -84,6 +84,7 @@ class Reporter:
         self._over = self._was_initialised = False
         self._recorder = groups.Recorder()
         self._last_progress: list[int] = []
+        self._calls_seen = 0
         self._dump = os.open(
             os.path.join(os.environ[RUN_DIR], f"stack-{self._pid}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
         )
@@ -139,11 +140,12 @@ class Reporter:
         pending: dict[str, str | None] = {}
         if progress and counts == self._last_progress:  # a rank that is moving needs no closer look
             pending = self._recorder.pending(progress)
-            in_backward = any(
-                f.f_code.co_name == "backward" for f in stacks.inside(stack, "torch/autograd/__init__.py")
-            )
-            if in_backward and not self._recorder.available and any(counts):
-                operation = "backward"
+            backward = [f for f in stacks.inside(stack, "torch/autograd/__init__.py") if f.f_code.co_name == "backward"]
+            if backward and not (call or self._recorder.available) and any(counts):
+                call, operation = backward[0], "backward"
+        if call and call.f_trace_lines:  # the flag, which only debuggers read, marks a call as seen
+            call.f_trace_lines = False
+            self._calls_seen += 1
         self._last_progress = counts
         for group in progress:
             group["pending"] = group["name"] in pending
@@ -151,6 +153,7 @@ class Reporter:
             "phase": "collective" if operation or pending else "running" if self._was_initialised else "starting",
             "operation": operation or next(iter(pending.values()), None),
             "groups": progress,
+            "activity": self._calls_seen + self._recorder.nccl_changes,
             "in_loader": bool(stacks.inside(stack, "torch/utils/data/")),
             "modules": len(sys.modules),
         }

@@ -64,9 +64,13 @@ class Attempt:
         return "lost" if member.lost else self._states[member]
 
     @property
+    def troubled(self) -> bool:
+        return bool(self.stop or self._failures)
+
+    @property
     def undisturbed(self) -> bool:
         """Once a node has finished, the job is about to, and restarting it for a newcomer would be a waste."""
-        return not (self.stop or self._failures) and all(state == "running" for state in self._states.values())
+        return not self.troubled and all(state == "running" for state in self._states.values())
 
     def make_room(self, why: str) -> None:
         self._halt("growth", self._settings.shutdown_timeout, why)

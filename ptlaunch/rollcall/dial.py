@@ -87,11 +87,11 @@ def reason(error: BaseException) -> str:
 class Master:
     """The way to the job's master."""
 
-    def __init__(self, topology: Topology, first_look_up: float) -> None:
-        """No name is looked up before `first_look_up`, on the loop's clock."""
+    def __init__(self, topology: Topology, first_look_up: float, alias: Callable[[], str | None] | None = None) -> None:
+        """No name is looked up before `first_look_up`, on the loop's clock. `alias` may know another name to try."""
         self.name, self.port, self._topology = topology.master_addr, topology.master_port, topology
         self.where = f"{phrases.endpoint(self.name, self.port)} (from {topology.sources['master_addr']})"
-        self._first_look_up = first_look_up
+        self._first_look_up, self._alias, self._asked_name = first_look_up, alias, self.name
         self._pending: asyncio.Future[list[str]] | None = None
         self._known: list[str] = []
         self._timeouts = 0
@@ -99,10 +99,15 @@ class Master:
     async def addresses(self) -> list[str]:
         """When the name stops resolving, its last addresses still serve: a restarted container keeps its pod's."""
         await asyncio.sleep(max(0.0, self._first_look_up - asyncio.get_running_loop().time()))
-        self._pending = self._pending or look_up(self.name)
+        self._pending = self._pending or look_up(self._asked_name)
         await asyncio.wait([self._pending], timeout=CONNECT_TIMEOUT if self._known else _LOOK_UP_TIMEOUT)
         if self._pending.done():
             self._known, self._pending = self._pending.result() or self._known, None
+        if not self._known and not self._pending and self._alias:
+            ask, self._alias = self._alias, None
+            if other := await asyncio.to_thread(ask):
+                self._asked_name = other
+                return await self.addresses()
         if not self._known:
             raise Obstacle(self.no_answer())
         return self._known

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from typing import Literal
 
 from ptlaunch.rollcall import dial
 from ptlaunch.rollcall.channel import BROKEN, Channel
@@ -10,7 +11,7 @@ from ptlaunch.rollcall.timing import within
 
 PAYLOAD = 20_000
 """More than two jumbo frames."""
-_ALIVE_TIMEOUT = 2.0
+_KNOCK_TIMEOUT = 2.0
 
 
 async def answer(channel: Channel, instance: str) -> None:
@@ -39,10 +40,12 @@ async def check(order: Check) -> Checked:
     return Checked(order.target)
 
 
-async def alive(address: str, port: int) -> bool:
-    """Whether a launcher exists. Its kernel accepts for it even while it is paused."""
+async def knock(address: str, port: int) -> Literal["open", "refused", "silent"]:
+    """A paused launcher's kernel still accepts for it. Only a refusal proves that it is gone."""
     try:
-        (await dial.connect(address, port, _ALIVE_TIMEOUT)).close()
+        (await dial.connect(address, port, _KNOCK_TIMEOUT)).close()
+    except ConnectionRefusedError:
+        return "refused"
     except (*BROKEN, OverflowError):
-        return False
-    return True
+        return "silent"
+    return "open"

@@ -7,9 +7,9 @@ from dataclasses import replace
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome, node_lost
 from ptlaunch.model.plan import Topology
-from ptlaunch.model.ranks import AttemptRecord, JobView, NodeView, RankView
+from ptlaunch.model.ranks import AttemptRecord, RankView
 from ptlaunch.model.settings import Settings
-from ptlaunch.rollcall import forming, roster, surveys
+from ptlaunch.rollcall import forming, overview, roster, surveys
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.attempt import Attempt
 from ptlaunch.rollcall.outbox import LOCAL, Close, Dial, Judge, Outbox, Send
@@ -37,7 +37,9 @@ class Lead:
         self.outbox = Outbox()
         self.verdict: Outcome | None = None
         self.attempt: Attempt | None = None
-        self.memory = own.memory
+        self.memory = replace(own.memory, lead=own.instance)
+        self._past: m.Memory | None = own.memory if own.memory.history else None
+        self._past_pending = False
         self._now = self._forming_since = self._not_before = self._next_picture = now
         self._self = Member(own, LOCAL, now)
         self._members: dict[str, Member] = {}
@@ -60,7 +62,15 @@ class Lead:
 
     def joined(self, link: int, join: m.Join, lead_addr: str, seen_addr: str, now: float) -> None:
         self._now = now
-        newcomer = Member(join, link, now, lead_addr, seen_addr)
+        newcomer, known = Member(join, link, now, lead_addr, seen_addr), self._members.get(join.instance)
+        if (
+            known
+            and self.attempt
+            and self._is_training(known)
+            and join.gave_up == self.attempt.number
+            and known is not self._self
+        ):
+            self._drop(known, "it lost contact with the lead, and stopped its workers")
         if link in self._links or link in self._contenders or join.instance == self._self.join.instance:
             self._hang_up(link)
         elif known := self._members.get(join.instance):
@@ -104,9 +114,10 @@ class Lead:
         self._now = now
         self._detach(link)
 
-    def gone(self, instance: str) -> None:
+    def gone(self, instance: str, certain: bool = True) -> None:
+        """A launcher does not answer. If that is not `certain` to be for good, the workers must miss it too."""
         member = self._members.get(instance)
-        if member and member.link is None:
+        if member and member.link is None and (certain or (self.attempt and self.attempt.troubled)):
             self._drop(member, "its connection closed, and its launcher no longer answers")
 
     def turned_away(self, finding: Finding) -> None:
@@ -143,9 +154,7 @@ class Lead:
             return
         self._recall(join.memory)
         member.seat = join.last_seat
-        if delay := roster.probation(member.host, self.memory.history, self._settings.rejoin_delay):
-            member.benched_until, member.bench_reason = self._now + delay[0], delay[1]
-            self._warn(delay[1])
+        self._put_on_probation(member)
         self._members[join.instance] = member
         if join.node_rank is not None:
             self._ranks[join.node_rank] = member
@@ -155,13 +164,27 @@ class Lead:
             self._decide(join.fault)
 
     def _recall(self, memory: m.Memory) -> None:
-        """A lead that replaces another learns the job's past from the members. Once it has a past, its own counts."""
-        if not self._has_led and memory.next_attempt > self.memory.next_attempt:
-            self.memory = memory
+        """A lead that replaces another learns the job's past from the members, who may come after it has begun."""
+        known = self._past.next_attempt if self._past else 0
+        if memory.lead == self.memory.lead or memory.next_attempt <= known or (self._past and self._has_led):
+            return
+        if not self._has_led:
+            self.memory = replace(self.memory, restarts=0, history=())
+        self._past, self._past_pending = memory, True
+        if not self.attempt:
+            self._absorb_past()
+
+    def _absorb_past(self) -> None:
+        if self._past and self._past_pending:
+            self.memory, self._past_pending = self.memory.following(self._past), False
             for member in self._members.values():
+                self._put_on_probation(member)
                 self._brief(member)
-        elif memory.run_id != self.memory.run_id and memory.restarts > self.memory.restarts:
-            self.memory = replace(self.memory, restarts=memory.restarts)
+
+    def _put_on_probation(self, member: Member) -> None:
+        if delay := roster.probation(member.host, self.memory.history, self._settings.rejoin_delay):
+            member.benched_until, member.bench_reason = member.arrived + delay[0], delay[1]
+            self._warn(delay[1])
 
     def _attach(self, member: Member, report: m.Report) -> None:
         assert member.link is not None
@@ -187,6 +210,8 @@ class Lead:
         return self.attempt is not None and member in self.attempt.starts
 
     def _take_report(self, member: Member, report: m.Report) -> None:
+        if report.state != member.report.state:
+            member.told = None  # it does not listen to what the job waits for until its workers are gone
         member.report = report
         if self.attempt:
             self.attempt.heard(member, self._now)
@@ -252,7 +277,7 @@ class Lead:
                 if not self.attempt:
                     del self._contenders[link]
                     self._admit(newcomer)
-            elif holder.report.signal is not None or _is_successor(newcomer, holder, self._self):
+            elif holder.report.signal is not None or roster.is_successor(newcomer, holder, self._self):
                 self._keep_waiting([newcomer], m.Waiting(roster.duplicate(holder, newcomer)))
             else:
                 self._refuse(newcomer, Outcome(exits.CONFIG, roster.duplicate(holder, newcomer)))
@@ -393,6 +418,7 @@ class Lead:
         )
         for member in [member for member in self._members.values() if member.link is None]:
             self._drop(member, "its connection closed")
+        self._absorb_past()
         if not sequel:
             self._decide(outcome)
 
@@ -414,31 +440,10 @@ class Lead:
         self._survey("stacks" if stacks else "phase", done)
 
     def _show(self, asker: Member, ask_id: int, ranks: list[RankView], silent: set[Member]) -> None:
-        attempt = self.attempt
-        training = attempt.members if attempt else []
-        others = [member for member in self._members.values() if not self._is_training(member)]
-        states = [(x, attempt.state_of(x)) for x in training if attempt] + [
-            (x, "spare" if attempt else "waiting") for x in others
-        ]
-        nodes = [
-            NodeView(x.node_rank, x.host, "no answer" if x in silent and not x.lost else state) for x, state in states
-        ]
-        if not attempt and self._topology.node_rank is not None:
-            nodes += (
-                NodeView(r, self._topology.host_of(r), "missing") for r in roster.absent_ranks(others, self._topology)
-            )
-        nodes.sort(key=lambda node: (node.node_rank is None, node.node_rank))
-        stuck = attempt.watch.mismatch or attempt.watch.stall if attempt else None
-        state = "forming" if not attempt else "stopping" if attempt.stop else "stalled" if stuck else "running"
-        current = stuck if attempt else self._reason
-        findings = (*self._warnings, *([current.as_warning()] if current else []))
-        views = tuple(map(surveys.without_stacks, ranks))
-        number = attempt.number if attempt else self.memory.next_attempt
-        job = JobView(state, number, tuple(nodes), views, findings, surveys.merge_stacks(ranks))
-        self.outbox.tell([asker], m.View(ask_id, job))
-
-
-def _is_successor(newcomer: Member, holder: Member, lead: Member) -> bool:
-    """A pod with its predecessor's name and a new address has started before that one has ended."""
-    held_at = newcomer.lead_addr if holder is lead else holder.seen_addr
-    return newcomer.host == holder.host and newcomer.seen_addr != held_at
+        present = list(self._members.values())
+        if self.attempt:
+            job = overview.running(self.attempt, present, silent)
+        else:
+            job = overview.forming(self.memory.next_attempt, present, silent, self._topology, self._reason)
+        job = replace(job, findings=(*self._warnings, *job.findings))
+        self.outbox.tell([asker], m.View(ask_id, overview.with_ranks(job, ranks)))

@@ -24,13 +24,20 @@ class Memory:
     run_id: str = ""
     restarts: int = 0
     history: tuple[AttemptRecord, ...] = ()
+    lead: str = ""
+    """The instance of the lead that this copy came from."""
 
     @property
     def next_attempt(self) -> int:
         return self.history[-1].attempt + 1 if self.history else 0
 
     def after(self, record: AttemptRecord, restarts: int) -> "Memory":
-        return Memory(self.run_id, restarts, (*self.history, record))
+        return replace(self, restarts=restarts, history=(*self.history, record))
+
+    def following(self, past: "Memory") -> "Memory":
+        """This lead's attempts, renumbered to come after those of the lead that it replaced."""
+        later = (replace(record, attempt=record.attempt + past.next_attempt) for record in self.history)
+        return Memory(past.run_id, past.restarts + self.restarts, (*past.history, *later), self.lead)
 
     def brief(self) -> "Memory":
         return replace(self, history=tuple(map(brief, self.history[-MOST_ATTEMPTS:])))
@@ -78,6 +85,8 @@ class Join:
     fault: Outcome | None = None
     memory: Memory = field(default_factory=Memory)
     last_seat: int | None = None
+    gave_up: int | None = None
+    """The attempt whose workers it stopped because it took the lead for lost."""
     report: Report = field(default_factory=Report)
 
 

@@ -163,3 +163,9 @@ def probation(host: str, history: Sequence[AttemptRecord], first_delay: float) -
         " rejoin"
     )
     return delay, Finding("node-lost", message, f"find out why {host} keeps ending", severity="warning", host=host)
+
+
+def is_successor(newcomer: Member, holder: Member, lead: Member) -> bool:
+    """A pod with its predecessor's name and a new address has started before that one has ended."""
+    held_at = newcomer.lead_addr if holder is lead else holder.seen_addr
+    return newcomer.host == holder.host and newcomer.seen_addr != held_at

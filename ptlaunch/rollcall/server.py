@@ -79,8 +79,8 @@ class LeadServer:
             self._act(soon=True)
 
     async def _dial(self, order: Dial) -> None:
-        if not await echo.alive(order.addr, order.port):
-            self.lead.gone(order.instance)
+        if (answer := await echo.knock(order.addr, order.port)) != "open":
+            self.lead.gone(order.instance, certain=answer == "refused")
             self._act(soon=True)
         del self._dials[order.instance]
 

@@ -1,7 +1,7 @@
 """Questions that the lead puts to every node of an attempt."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ptlaunch.model.ranks import RankView, SharedStack, Thread
 from ptlaunch.rollcall.messages import Answer
@@ -54,7 +54,3 @@ def merge_stacks(ranks: Sequence[RankView]) -> tuple[SharedStack, ...]:
             owners.setdefault(thread, {})[view.rank] = None
     stacks = [SharedStack(tuple(numbers), thread) for thread, numbers in owners.items()]
     return tuple(sorted(stacks, key=lambda stack: (stack.thread.name != "MainThread", len(stack.ranks))))
-
-
-def without_stacks(view: RankView) -> RankView:
-    return replace(view, sample=replace(view.sample, threads=()))

@@ -50,7 +50,9 @@ class Watch:
         if self.stall and self._moved > self._stalled_since + self._settings.patience / 2:
             text = f"progress has resumed after {phrases.seconds(self._moved - self._stalled_since)}"
             self._outbox.tell(self._members, Notice(text=text))
-            self.stall = self.mismatch = None
+            self.stall = None
+        if self.mismatch and not any(member.report.odd_init for member in self._members):
+            self.mismatch = None  # a name that lagged has resolved, say
         if now < self._next_survey or not any(member.report.waiting for member in self._members):
             return
         hung = self._overdue(self._settings.hang_timeout)

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.lab import scripts
+from tests.lab.processes import until
 
 FACTS = """
 import threading
@@ -109,3 +110,28 @@ def test_several_jobs_are_listed_and_a_frozen_launcher_fails_the_check(start, sc
     assert start("ptlaunch", "status", "--check", f"--pid={jobs[0].popen.pid}").succeeds().out == "running\n"
     jobs[0].signal(signal.SIGSTOP)
     assert start("ptlaunch", "status", "--check", f"--pid={jobs[0].popen.pid}").wait() == 1
+
+
+def test_of_two_interpreters_under_a_wrapper_the_one_that_trains_is_the_rank(start, script):
+    script('touch("first"); time.sleep(600)', name="helper.py")
+    body = 'signal.signal(15, lambda *_: sys.exit(say("saved"))); say("up", os.getpid()); time.sleep(600)'
+    script(body, scripts.GROUP)
+    job = start("ptlaunch", "--", "sh", "-c", "python helper.py & until [ -e first ]; do sleep .1; done; python job.py")
+    (pid,) = job.says(r"^up (\d+)")
+    until(lambda: json.loads(start("ptlaunch", "status", "--json").succeeds().out)["ranks"][0]["pid"] == int(pid))
+    job.signal(signal.SIGTERM)
+    job.fails(143, "terminated")
+    assert "saved" in job.out
+
+
+def test_a_backend_without_counters_shows_progress_by_its_calls(start, script):
+    """As with MPI. The sleeps stand for slow collectives, which together outlast the limit."""
+    body = """
+        class Slow(dist.ProcessGroup):
+            def getBackendName(self): return "slow"
+            def allreduce(self, *_): time.sleep(0.5)
+        dist.Backend.register_backend("slow", lambda store, rank, size, timeout: Slow(rank, size), devices=["cpu"])
+        dist.init_process_group("slow")
+        for _ in range(12): dist.all_reduce(x, async_op=True)
+    """
+    start("ptlaunch", "--stall-report=3", "--hang-timeout=4", script(body, scripts.TORCH)).succeeds()

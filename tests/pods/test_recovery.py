@@ -122,6 +122,7 @@ def test_below_the_minimum_it_waits_then_gives_up(join):
     all_up(nodes, 0)
     nodes[1].signal(signal.SIGTERM)
     nodes[1].fails(143, "terminated")
+    nodes[0].says(r"forming the job again(?s:.*)warning\[missing-nodes\]")
     nodes[0].fails(200, "missing-nodes", "waiting for 1 more of at least 2")
 
 
@@ -238,3 +239,14 @@ def test_torchruns_own_rendezvous_gets_the_settings_that_make_it_work(lab, scrip
     nodes.append(pods[1].run("ptlaunch", *options, **elastic("1:2")))
     until(lambda: all(re.search(r"rank \d of 2\nstep", node.out) for node in nodes), lambda: repr(nodes))
     finish(nodes)
+
+
+def test_members_that_gave_up_on_a_frozen_lead_form_again_for_free(join, finish):
+    nodes = [join(index, "2:3", "--node-timeout=3") for index in range(2)]
+    all_up(nodes, 0)
+    nodes[0].main.suspend()
+    nodes[1].says("waiting for the lead to come back")
+    nodes[0].main.resume()
+    all_up(nodes, 1)
+    finish(nodes)
+    assert endings(nodes[0]) == endings(nodes[1]) == [("node-lost", 2), ("succeeded", 2)]

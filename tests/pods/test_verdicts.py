@@ -45,6 +45,7 @@ def test_a_cause_that_arrives_after_its_symptoms(make_lab, script, ipv6):
         ("sys.exit(42)", 42, "worker-exit", "code 42"),
         ("import ctypes; ctypes.string_at(0)", 139, "worker-signal", "SIGSEGV"),
         ("raise torch.cuda.OutOfMemoryError('CUDA out of memory.')", 1, "out-of-memory", "GPU memory"),
+        ("os.abort()", 134, "worker-signal", "SIGABRT"),
         ("sys.exit(0)", 1, "collective-stalled", "has exited with code 0"),
     ],
 )

@@ -88,3 +88,8 @@ def test_a_missing_interface_is_an_error_only_for_the_backend_in_use(env, gpus, 
     plan = make_plan(env, gpus=Gpus(gpus, gpus))
     findings = [*plan.warnings, *([plan.fault.cause] if plan.fault else [])]
     assert [(f.code, f.severity) for f in findings] == [("bad-interface", severity)] * bool(severity)
+
+
+def test_a_hang_timeout_that_cannot_work_is_a_warning():
+    assert "--no-probe" in make_plan({}, options={"hang_timeout": "5m", "no_probe": "1"}).warnings[0].message
+    assert not make_plan({}, options={"hang_timeout": "5m"}).warnings

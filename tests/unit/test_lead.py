@@ -10,7 +10,7 @@ from ptlaunch.diagnosis import verdict
 from ptlaunch.model.claims import Claims
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.plan import Topology
-from ptlaunch.model.ranks import Failure
+from ptlaunch.model.ranks import AttemptRecord, Failure
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall import wire
@@ -236,3 +236,36 @@ def test_neither_messages_nor_probes_grow_faster_than_the_job():
         return max(len(wire.encode(message)) for message in job.nodes[1].heard)
 
     assert measure(1000) < measure(100) + 16
+
+
+def past(count, ended, host="elsewhere"):
+    cause = Finding("node-lost", "", "", host=host)
+    return m.Memory("run", 3, tuple(AttemptRecord(n, 2, (), 1.0, ended, cause) for n in range(count)), "earlier lead")
+
+
+def test_a_lead_that_began_alone_still_learns_the_past():
+    job = Job(1, 2)
+    job.run(5)
+    job.add(memory=past(5, "node-joined"))
+    job.run(8)
+    assert (job.lead.memory.restarts, job.lead.attempt.number, len(job.lead.attempt.members)) == (3, 6, 2)
+    assert [record.attempt for record in job.lead.memory.history] == list(range(6))
+
+
+def test_a_lead_in_a_crash_loop_is_put_on_probation_by_its_members():
+    job = Job(1, 2)
+    job.add(memory=past(20, "node-lost", host="host0"))
+    job.run(901)
+    assert not job.starts and job.lead.verdict.exit_code == 200
+
+
+def test_an_unanswered_knock_is_a_loss_only_once_the_workers_miss_the_node():
+    job = Job(2, 2).fill()
+    job.lead.closed(job.nodes[1].link, job.now)
+    job.nodes[1].link = None
+    for failures, verdict_code in (((), None), ((failure(0, "symptom"),), 202)):
+        job.nodes[0].report = replace(job.nodes[0].report, failures=failures)
+        job.run(1)
+        job.lead.gone("id1", certain=False)
+        job.run(3)
+        assert getattr(job.lead.verdict, "exit_code", None) == verdict_code

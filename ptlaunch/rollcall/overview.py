@@ -1,0 +1,41 @@
+"""The job as `ptlaunch status` and `ptlaunch stacks` show it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ptlaunch.model.finding import Finding
+from ptlaunch.model.plan import Topology
+from ptlaunch.model.ranks import JobView, NodeView, RankView
+from ptlaunch.rollcall.attempt import Attempt
+from ptlaunch.rollcall.roster import Member, absent_ranks
+from ptlaunch.rollcall.surveys import merge_stacks
+
+
+def _node(member: Member, state: str, silent: set[Member]) -> NodeView:
+    return NodeView(member.node_rank, member.host, "no answer" if member in silent and not member.lost else state)
+
+
+def _in_order(nodes: Iterable[NodeView]) -> tuple[NodeView, ...]:
+    return tuple(sorted(nodes, key=lambda node: (node.node_rank is None, node.node_rank)))
+
+
+def running(attempt: Attempt, present: Sequence[Member], silent: set[Member]) -> JobView:
+    nodes = [_node(member, attempt.state_of(member), silent) for member in attempt.members]
+    nodes += (_node(member, "spare", silent) for member in present if member not in attempt.starts)
+    stuck = attempt.watch.mismatch or attempt.watch.stall
+    state = "stopping" if attempt.stop else "stalled" if stuck else "running"
+    return JobView(state, attempt.number, _in_order(nodes), findings=(stuck,) if stuck else ())
+
+
+def forming(
+    number: int, present: Sequence[Member], silent: set[Member], topology: Topology, reason: Finding | None
+) -> JobView:
+    nodes = [_node(member, "waiting", silent) for member in present]
+    if topology.node_rank is not None:
+        nodes += (NodeView(rank, topology.host_of(rank), "missing") for rank in absent_ranks(present, topology))
+    return JobView("forming", number, _in_order(nodes), findings=(reason.as_warning(),) if reason else ())
+
+
+def with_ranks(job: JobView, ranks: Sequence[RankView]) -> JobView:
+    bare = tuple(replace(view, sample=replace(view.sample, threads=())) for view in ranks)
+    return replace(job, ranks=bare, stacks=merge_stacks(ranks))
