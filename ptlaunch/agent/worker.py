@@ -53,7 +53,9 @@ class Worker:
         self.exiting_since: float | None = None
         self.moved_at = self._phase_since = self._clock()
         self.collective_at: float | None = None
-        self._answered = asyncio.Event()
+        self._answered, self._stacks_came = asyncio.Event(), asyncio.Event()
+        self._threads: tuple[Thread, ...] = ()
+        self._dumping: asyncio.Task[tuple[Thread, ...]] | None = None
 
     @property
     def alive(self) -> bool:
@@ -127,6 +129,9 @@ class Worker:
         if exiting:
             self.raised, self.exiting_since = raised, now
         self._answered.set()
+        if sample.threads:  # an answer to the routine question may come first, and has none
+            self._threads = sample.threads
+            self._stacks_came.set()
 
     def _candidates(self) -> list[int]:
         """The interpreters that may be the rank: all of them, until one has shown that it trains."""
@@ -160,19 +165,24 @@ class Worker:
             return self.view()
         pid = self.python_pid if self.probe and self.python_pid else self.pid
         condition, answered = processes.condition(pid), False
-        self._answered.clear()
+        answer = self._stacks_came if stacks else self._answered
+        answer.clear()
         if self.probe and self.exiting_since is None:
             self.ask(b"s" if stacks else b"p")
             with contextlib.suppress(asyncio.TimeoutError):
-                answered = await within(self._answered.wait(), _ANSWER_TIMEOUT)
+                answered = await within(answer.wait(), _ANSWER_TIMEOUT)
         else:
             await asyncio.sleep(0.2 if condition else 0)
         # A moment of disk sleep is normal.
         condition = condition if condition == processes.condition(pid) else None
         view = replace(self.view(), condition=condition)
         if answered:
-            return replace(view, sample=replace(view.sample, threads=self.sample.threads))
-        if not self.probe or condition or not (threads := await self._dump_by_signal(pid)):
+            return replace(view, sample=replace(view.sample, threads=self._threads if stacks else ()))
+        if not self.probe or condition:
+            return view
+        if not self._dumping or self._dumping.done():  # two at once would write into one file
+            self._dumping = asyncio.create_task(self._dump_by_signal(pid))
+        if not (threads := await asyncio.shield(self._dumping)):
             return view
         sample = replace(view.sample, where=users_frame(threads[0].frames), threads=threads if stacks else ())
         return replace(view, sample=sample, condition="exiting" if self.exiting_since else "holding the GIL")

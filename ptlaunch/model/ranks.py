@@ -124,19 +124,19 @@ class NodeView:
 
 
 @dataclass(frozen=True)
+class SharedStack:
+    ranks: tuple[int, ...]
+    thread: Thread
+
+
+@dataclass(frozen=True)
 class JobView:
     state: str
     attempt: int
     nodes: tuple[NodeView, ...] = ()
     ranks: tuple[RankView, ...] = ()
     findings: tuple[Finding, ...] = ()
-    stacks: tuple["SharedStack", ...] = ()
-
-
-@dataclass(frozen=True)
-class SharedStack:
-    ranks: tuple[int, ...]
-    thread: Thread
+    stacks: tuple[SharedStack, ...] = ()
 
 
 Weight = Literal["cause", "maybe", "symptom"]

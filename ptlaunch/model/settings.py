@@ -130,6 +130,8 @@ class Settings:
     )
     duplicate_stdout_filters: str | None = _passed("TEXT,...", "Copy matching lines of standard output to a file.")
     duplicate_stderr_filters: str | None = _passed("TEXT,...", "Copy matching lines of standard error to a file.")
+    log_line_prefix_template: str | None = _passed("TEXT", "The prefix of lines that --tee copies.")
+    exit_barrier_timeout: str | None = _passed("TIME", "Used only with torchrun's own rendezvous.", values.interval)
     logs_specs: str | None = _passed("NAME", "A torchrun.logs_specs entry point.")
     event_log_handler: str | None = _passed("NAME", "A registered event handler.")
     numa_binding: str | None = _passed("MODE", "Bind workers to the CPUs near their GPUs.")

@@ -94,7 +94,7 @@ class Master:
         self._first_look_up, self._alias, self._asked_name = first_look_up, alias, self.name
         self._pending: asyncio.Future[list[str]] | None = None
         self._known: list[str] = []
-        self._timeouts = 0
+        self._timeouts, self._accepted = 0, False
 
     async def addresses(self) -> list[str]:
         """When the name stops resolving, its last addresses still serve: a restarted container keeps its pod's."""
@@ -118,9 +118,11 @@ class Master:
         errors: dict[str, Exception] = {}
         for address in sorted(addresses, key=lambda address: ":" in address):
             try:
-                return await connect(address, self.port, timeout)
+                channel, self._accepted = await connect(address, self.port, timeout), True
+                return channel
             except (OSError, asyncio.TimeoutError) as error:
                 errors[address] = error
+        self._accepted = False
         if any(getattr(error, "errno", None) == errno.ECONNREFUSED for error in errors.values()):
             hint = "the master may still be starting; if not, read its log, and check that all nodes have the same port"
             if all(map(values.is_loopback, errors)):
@@ -137,6 +139,9 @@ class Master:
             message = f"the master's name, {self.name} (from {self._topology.sources['master_addr']}), does not resolve"
             evidence = ("the DNS server does not answer",) if self._pending else ()
             return Finding("master-unresolvable", message, self._topology.claims.dns_hint, evidence)
+        if self._accepted:
+            hint = "another program may hold the port, or the lead may be frozen"
+            return Finding("not-a-lead", f"{self.where} accepts connections, but no lead has answered", hint)
         hint = "check that the master runs at that address, and that no firewall or NetworkPolicy drops the port"
         return Finding(
             "master-unreachable", f"{self.where} cannot be reached", hint, (f"tried {', '.join(self._known)}",)

@@ -14,6 +14,7 @@ from ptlaunch.rollcall.timing import within
 
 TIMEOUT = 5.0
 _GREETING_TIMEOUT = 3.0
+_SLOW_GREETING = 0.5
 STORE_HELLO = struct.pack("=BI", 0, 0x3C85F7CE)
 """How a client of torch's TCPStore begins."""
 _STORE_COUNT_KEYS = b"\x07"
@@ -51,6 +52,15 @@ async def as_lead(channel: Channel, token: str | None) -> Finding | None:
     return None
 
 
+async def _first_line(channel: Channel, master: dial.Master) -> bytes:
+    """torch's store meets a greeting with silence, so a slow answer is the moment to ask whether that is who it is."""
+    with contextlib.suppress(asyncio.TimeoutError):
+        return await within(channel.read_line(wire.HANDSHAKE_BYTES), _SLOW_GREETING)
+    if await is_torch_store(channel.peer_addr, master.port):
+        raise EOFError
+    return await channel.read_line(wire.HANDSHAKE_BYTES)
+
+
 async def as_member(
     channel: Channel, token: str | None, master: dial.Master, patience: float = _GREETING_TIMEOUT
 ) -> None:
@@ -58,7 +68,7 @@ async def as_member(
     channel.write(codec.dumps(wire.Greeting(wire.VERSION, nonce)))
     line = b""
     try:
-        line = await within(channel.read_line(wire.HANDSHAKE_BYTES), patience)
+        line = await within(_first_line(channel, master), patience)
         greeting = codec.load(wire.Greeting, codec.parse(line))
         if greeting.ptlaunch != wire.VERSION:
             raise LaunchError(_unlike_versions(f"the lead at {master.where}", greeting.ptlaunch))

@@ -1,6 +1,8 @@
 """Turns a fork of the template into what `python -u script.py` would have been. It is loaded there by path."""
 
+import atexit
 import builtins
+import gc
 import importlib
 import importlib.machinery
 import os
@@ -16,6 +18,7 @@ def run(order: dict[str, Any]) -> None:
     sys.orig_argv = order["argv"]
     sys.argv = [{"script": target, "module": "-m", "code": "-c"}[kind], *order["argv"][order["target"] + 1 :]]
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    atexit.register(gc.unfreeze)  # frozen objects are never freed, and extension modules report them as leaks
     _reseed()
     importlib.invalidate_caches()
     if probe := order["probe"]:
@@ -29,7 +32,9 @@ def run(order: dict[str, Any]) -> None:
 
     # Permanent, unlike runpy.run_path's: pickle looks classes up in it, even in atexit handlers.
     main = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=importlib.machinery.BuiltinImporter)
+    vars(main).update(__builtins__=builtins, __loader__=importlib.machinery.BuiltinImporter)
+    usual = vars(sys.modules["__main__"])  # which of these a main module has depends on Python's version
+    vars(main).update({name: value for name, value in (("__annotations__", {}), ("__cached__", None)) if name in usual})
     sys.modules["__main__"] = main
     try:
         if kind == "module":
@@ -39,7 +44,7 @@ def run(order: dict[str, Any]) -> None:
         else:
             path = os.path.join(os.getcwd(), target)
             loader = importlib.machinery.SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            vars(main).update(__file__=path, __loader__=loader)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
     except SystemExit:
         raise

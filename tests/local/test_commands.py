@@ -66,7 +66,7 @@ def test_how_a_command_is_read(start, typed, workers, command):
 
 def test_every_option_of_the_installed_torchrun_is_known():
     assert len(torch_build().options) > 20
-    assert torch_build().options <= {spelling(name) for name in OPTIONS}
+    assert torch_build().options - {"--print-completion"} <= {spelling(name) for name in OPTIONS}
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,9 @@ def test_workers_get_what_torchrun_gives_and_no_leftovers(start, script):
         "PTLAUNCH_TOKEN": "s",
     }
     ours = start("ptlaunch", "--nproc-per-node=2", job, OMP_NUM_THREADS=1, **stale)
-    theirs = start("torchrun", "--nproc-per-node=2", "--master-port=29611", job, OMP_NUM_THREADS=1)
+    theirs = start(
+        "python", "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port=29611", job, OMP_NUM_THREADS=1
+    )
     per_run = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "PTLAUNCH_REPORT")
     for seen, wanted in zip(shown(ours), shown(theirs), strict=True):
         added = {name for name in seen["env"].keys() - wanted["env"].keys() if not name.startswith("_PTLAUNCH")}

@@ -34,7 +34,7 @@ def test_sigterm_reaches_each_rank_once_and_spares_its_loader(start, script, tou
     body = """
         got = []
         signal.signal(signal.SIGTERM, lambda *_: got.append(1))
-        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context="fork"))
         next(batches); say("up", rank, os.getpid())
         while not got: time.sleep(0.01)
         if rank == 0: sys.exit(3)
@@ -134,7 +134,7 @@ def test_orphans_are_reaped_and_earlier_children_are_spared(start, script, touch
 
 @pytest.mark.parametrize("options", [[], ["--tee=3"]])
 def test_output_is_whole_and_in_order_when_the_job_fails(start, script, options):
-    job = start("ptlaunch", *options, script("for n in range(20000): print(n)\nos.kill(os.getpid(), 9)"))
+    job = start("ptlaunch", *options, script("for n in range(20000): say(n)\nos.kill(os.getpid(), 9)"))
     job.fails(137, "worker-signal")
     assert [line.rpartition(":")[2] for line in job.out.splitlines()] == [str(n) for n in range(20000)]
 

@@ -88,7 +88,7 @@ def test_stacks_of_all_threads_while_the_gil_is_held(start, script, mode):
     stacks = start("ptlaunch", "stacks").succeeds().out
     assert (
         scripts.line_of(path, "re.match") in stacks.partition("MainThread")[2].partition("\n\n")[0]
-        and "in helper" in stacks
+        and stacks.count("in helper") == 1
     )
 
 

@@ -77,7 +77,10 @@ def test_a_script_that_spawns_its_workers_is_pointed_to_per_node(lab, script, me
         ("time.sleep(600)", ["is at {odd}", "has started 1 operations in process group 0, and rank 0 has started 2"]),
         ("dist.broadcast(x, 0)", ["is in broadcast at {odd}"]),
         (
-            "next(iter(torch.utils.data.DataLoader([600], num_workers=1, collate_fn=lambda b: time.sleep(*b))))",
+            (
+                "next(iter(torch.utils.data.DataLoader([600], num_workers=1, multiprocessing_context='fork',"
+                " collate_fn=lambda b: time.sleep(*b))))"
+            ),
             ["is in the data loader at {odd}"],
         ),
         ("os.kill(os.getpid(), signal.SIGSTOP)", ["is stopped"]),

@@ -66,7 +66,7 @@ def test_the_kernels_oom_kill(cgroup, lab, script):
 
 LOADER = """
 data = [torch.ones(1).expand(2**23)] * 4
-for batch in torch.utils.data.DataLoader(data, batch_size=4, num_workers=1): say("loaded")
+next(iter(torch.utils.data.DataLoader(data, batch_size=4, num_workers=1, multiprocessing_context="fork")))
 dist.barrier()
 """
 
