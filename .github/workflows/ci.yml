@@ -1,0 +1,36 @@
+name: ci
+on: [push, pull_request]
+
+jobs:
+  lint:
+    runs-on: ubuntu-latest
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make lint
+
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {python: "3.10", torch: "torch==2.4.1"}
+          - {python: "3.11", torch: "torch==2.13.0"}
+          - {python: "3.15", torch: "torch"}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: sudo apt-get update -qq && sudo apt-get install -qq nftables
+      - run: make .venv/.ready TORCH='${{ matrix.torch }}'
+      # The pod lab needs root.
+      - run: sudo env "PATH=$PATH" CI=true make test
