@@ -11,6 +11,7 @@ $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt -e .
 	touch $@
 
+# On the CPU, so that it works the same with no GPU, one, or many.
 demo: $(VENV)/.ready
 	rm -f checkpoints/demo.pt
 	CUDA_VISIBLE_DEVICES=-1 $(BIN)/ptlaunch --nproc-per-node 2 -- python examples/train.py --checkpoint checkpoints/demo.pt

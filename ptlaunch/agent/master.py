@@ -15,9 +15,6 @@ from ptlaunch.plan import torchrun
 from ptlaunch.rollcall import dial, forming
 from ptlaunch.rollcall.timing import within
 
-DNS_HOLD_OFF = 3.0
-"""CoreDNS remembers a miss for 30 s, for every pod, and the name of a pod that started with this one needs a second."""
-
 
 def locate(plan: Plan, hold_off: bool = True) -> dial.Master:
     topology, now = plan.topology, asyncio.get_running_loop().time()
@@ -26,7 +23,7 @@ def locate(plan: Plan, hold_off: bool = True) -> dial.Master:
     alias = (
         functools.partial(network.slurm_address, name) if topology.sources["master_addr"].startswith("SLURM_") else None
     )
-    return dial.Master(topology, now + min(DNS_HOLD_OFF, plan.settings.join_timeout / 2) * hold, alias)
+    return dial.Master(topology, now + min(forming.DNS_HOLD_OFF, plan.settings.join_timeout / 2) * hold, alias)
 
 
 def without_look_up(plan: Plan) -> bool | None:

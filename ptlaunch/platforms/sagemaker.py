@@ -11,7 +11,7 @@ RESOURCE_FILE = "/opt/ml/input/config/resourceconfig.json"
 def read(env: Environment) -> Claims | None:
     if listed := env.claim("SM_HOSTS"):
         hosts, current = json_of(listed), env.text("SM_CURRENT_HOST")
-    elif text := env.read(RESOURCE_FILE):
+    elif (text := env.read(RESOURCE_FILE)) is not None:
         config = json_of(listed := Claim(text, RESOURCE_FILE))
         hosts, current = (
             (config.get("hosts"), config.get("current_host", "")) if isinstance(config, dict) else (None, "")

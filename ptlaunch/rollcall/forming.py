@@ -10,6 +10,8 @@ from ptlaunch.model.plan import Seat
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.rollcall.roster import SHORT_ATTEMPT, Member, public_address
 
+DNS_HOLD_OFF = 3.0
+"""CoreDNS remembers a miss for 30 s, for every pod, and the name of a pod that started with this one needs a second."""
 SETTLE = 2.0
 """Joins this close together make one change."""
 _LONGEST_SETTLE = 10.0

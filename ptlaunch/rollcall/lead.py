@@ -303,7 +303,7 @@ class Lead:
             return
         elif any(member.report.state != "idle" for member in chosen):
             text = "waiting for the workers of the last attempt to end"
-        elif len(chosen) < topology.nnodes_max and not forming.settled(self._new_among(chosen), now):
+        elif len(chosen) < topology.nnodes_max and not self._settled(chosen):
             return
         elif not self._paths_pass(chosen):
             self._reason, text, certain = self._paths.fault, "testing the network between the nodes", True
@@ -322,8 +322,11 @@ class Lead:
                 list(self._members.values()), m.Waiting(self._reason, text, certain and bool(self._reason))
             )
 
-    def _new_among(self, members: Sequence[Member]) -> list[Member]:
-        return [member for member in members if member.arrived >= self._forming_since]
+    def _settled(self, members: Sequence[Member]) -> bool:
+        # Pods that started together with the lead have not even looked for it yet.
+        hold_off = forming.DNS_HOLD_OFF * self._topology.claims.kubernetes
+        newcomers = [member for member in members if member.arrived >= self._forming_since]
+        return self._now >= self._self.arrived + hold_off + forming.SETTLE and forming.settled(newcomers, self._now)
 
     def _keep_waiting(self, members: Sequence[Member], picture: m.Waiting) -> None:
         self.outbox.tell([member for member in members if member.told != picture], picture)

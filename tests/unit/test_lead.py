@@ -48,11 +48,20 @@ class Node:
 
 
 class Job:
-    def __init__(self, low, high, **settings):
+    def __init__(self, low, high, kubernetes=False, **settings):
         self.now, self.shape, self.links, self.nodes = 0.0, (low, high), itertools.count(1), []
         self.elastic, self.starts = low < high, {}
         topology = Topology(
-            low, high, None if self.elastic else 0, "lead", 1, "static", None, None, {}, Claims("plain")
+            low,
+            high,
+            None if self.elastic else 0,
+            "lead",
+            1,
+            "static",
+            None,
+            None,
+            {},
+            Claims("plain", kubernetes=kubernetes),
         )
         self.nodes.append(Node(self._join(0), LOCAL))
         self.lead = Lead(self.nodes[0].join, topology, Settings(**settings), verdict, lambda: 4000, self.now)
@@ -269,3 +278,11 @@ def test_an_unanswered_knock_is_a_loss_only_once_the_workers_miss_the_node():
         job.lead.gone("id1", certain=False)
         job.run(3)
         assert getattr(job.lead.verdict, "exit_code", None) == verdict_code
+
+
+def test_an_elastic_lead_does_not_start_without_pods_that_are_holding_off_their_look_up():
+    job = Job(1, 3, kubernetes=True)
+    job.run(3.5)
+    job.add()
+    job.run(5)
+    assert [len(seats) for seats in job.starts.values()] == [2]

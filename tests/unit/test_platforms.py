@@ -161,6 +161,8 @@ def test_sagemaker_resource_file_sorts_as_the_toolkit_does(tmp_path, encoding):
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps({"current_host": "algo-2", "hosts": [f"algo-{n}" for n in range(1, 11)]}), encoding)
     assert shape(resolved({}, root=tmp_path)) == (10, 2, "algo-1")
+    path.write_text("")
+    assert "resourceconfig.json is not valid JSON" in refusal({}, root=tmp_path)
 
 
 @pytest.mark.parametrize("index", [{"JOB_COMPLETION_INDEX": "2"}, {}], ids=["indexed-job", "statefulset"])
