@@ -8,7 +8,7 @@ import time
 from benchmarks import harness
 from benchmarks.harness import WORKER, first_step
 
-LIMIT = 70
+LIMIT = 60
 TUNING = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
 CONTENDERS = ("torchrun", "torchrun, tuned", "ptlaunch", "ptlaunch --warm")
 EVENTS = ("worker killed", "3 to 2, SIGTERM", "2 to 3", "3 to 2, SIGKILL", "pod vanishes")

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import textwrap
@@ -26,6 +27,14 @@ def unavailable(reason):
 @pytest.fixture(scope="session", autouse=True)
 def why_not_isolated():
     return pods.isolate()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_signals():
+    """A run in the background or under nohup ignores these, and its children would inherit that."""
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
