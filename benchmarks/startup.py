@@ -62,21 +62,34 @@ def step_time(launcher):
         return loops(job, since, time.monotonic())
 
 
+def thread_seconds(pid, thread):
+    with open(f"/proc/{pid}/task/{thread}/schedstat") as counters:
+        return int(counters.read().split()[0]) / 1e9
+
+
 def probe_cost(windows=40):
     """A stopped launcher asks the probes nothing, so one job can be compared with itself, window by window."""
     with harness.lab() as lab:
         job = solo(lab, ["ptlaunch", "--node-timeout=1h"], 2, "all-reduce")
         job.says("^loop", 3)
-        spans = []
+        worker = next(
+            p
+            for p in job.main.children()
+            if p.cmdline()[-2:] == [str(WORKER), "all-reduce"] and "-S" not in p.cmdline()
+        )
+        probe = sorted(thread.id for thread in worker.threads())[1]  # the first thread after the main one
+        spans, before = [], thread_seconds(worker.pid, probe)
         for window in range(2 * windows):
             job.signal(signal.SIGSTOP if window % 2 else signal.SIGCONT)
             since = time.monotonic()
             time.sleep(1)
             spans.append((since, time.monotonic()))
+        share = (thread_seconds(worker.pid, probe) - before) / windows
         times = [loops(job, *span) for span in spans]
     ratios = [probed / quiet for probed, quiet in zip(times[::2], times[1::2], strict=True)]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(f"\nAll-reduce time, probed against not, in {windows} pairs: {statistics.mean(ratios):.3f} +- {error:.3f}")
+    print(f"The probe's thread runs for {share:.3%} of the time")
 
 
 def footprint(workers):
@@ -86,9 +99,9 @@ def footprint(workers):
             job = solo(lab, launcher, workers)
             job.says("^first")
             before = sum(job.main.cpu_times()[:2])
-            time.sleep(15)
-            cpu = (sum(job.main.cpu_times()[:2]) - before) / 15
-            total = sum(process.memory_full_info().pss for process in job.descendants())
+            time.sleep(10)
+            cpu = (sum(job.main.cpu_times()[:2]) - before) / 10
+            total = sum(process.memory_full_info().pss for process in (job.main, *job.descendants()))
             print(
                 f"  {name:20} launcher {job.main.memory_info().rss / 1e6:.0f} MB, {cpu:.1%} of a core; node"
                 f" {total / 1e6:.0f} MB PSS"
