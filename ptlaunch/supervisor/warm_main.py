@@ -67,19 +67,19 @@ def _reseed() -> None:
 
 def _watch_variables(names: frozenset[str], prefixes: tuple[str, ...]) -> None:
     """Warns when code sets a variable that the preloaded modules have already read. `os.environ` calls `os.putenv`."""
-    plain, warned = os.putenv, set()
+    # Setting the value that they read is harmless. Accelerate does so when it clears and restores the environment.
+    plain, warned, read = os.putenv, set(), dict(os.environ)
 
     def putenv(key: Any, value: Any, /) -> None:
         name = os.fsdecode(key)
-        if (
-            (name in names or name.startswith(prefixes))
-            and name not in warned
-            and os.environ.get(name) != os.fsdecode(value)
-        ):
+        changed = os.fsdecode(value) not in (read.get(name), os.environ.get(name))
+        if changed and name not in warned and (name in names or name.startswith(prefixes)):
             caller: types.FrameType | None = sys._getframe(1)
             while caller and caller.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
                 caller = caller.f_back
-            if caller and not str(caller.f_globals.get("__name__")).startswith("torch."):
+            if not caller or str(caller.f_globals.get("__name__")).startswith("torch."):
+                read[name] = os.fsdecode(value)
+            else:
                 warned.add(name)
                 print(
                     f"ptlaunch: warning[bad-setting]: {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"

@@ -97,6 +97,11 @@ def test_a_variable_that_is_set_unseen_gets_a_warning(start, script):
     assert f"{scripts.line_of(path, 'MY_OWN')} sets TORCH_COMPILE_DISABLE" in job.err
 
 
+def test_restoring_the_environment_gets_no_warning(start, script):
+    path = script(WAS_WARM + "saved = os.environ.copy(); os.environ.clear(); os.environ.update(saved)")
+    assert start("ptlaunch", "--warm", path, OMP_NUM_THREADS=1).succeeds().out == "warm True\n"
+
+
 @pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm"])
 def test_a_dead_template_costs_only_time(start, script, touch, mode):
     job = start(
