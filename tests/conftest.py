@@ -19,6 +19,10 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--ipv6", action="store_true", help="give the pod lab IPv6 addresses only")
+
+
 def unavailable(reason):
     """CI has all that the tests need, so there a skip would hide a loss."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
@@ -48,8 +52,8 @@ def make_lab(why_not_isolated, tmp_path):
 
 
 @pytest.fixture
-def lab(make_lab):
-    return make_lab()
+def lab(make_lab, request):
+    return make_lab(ipv6=request.config.getoption("--ipv6"))
 
 
 @pytest.fixture

@@ -84,9 +84,15 @@ def test_a_script_that_spawns_its_workers_is_pointed_to_per_node(lab, script, me
             ["is in the data loader at {odd}"],
         ),
         ("os.kill(os.getpid(), signal.SIGSTOP)", ["is stopped"]),
+        # The parent of a vfork sleeps in that state until its child gets past opening the pipe.
+        (
+            "os.mkfifo('pipe'); os.posix_spawn('/bin/true', ['true'], {},"
+            " file_actions=[(os.POSIX_SPAWN_OPEN, 0, 'pipe', os.O_RDONLY, 0)])",
+            ["is in uninterruptible sleep"],
+        ),
         ("import re; re.match('(a*)*b', 'a' * 99)", ["holding the GIL"]),
     ],
-    ids=["skipped", "different", "loader", "stopped", "gil"],
+    ids=["skipped", "different", "loader", "stopped", "uninterruptible", "gil"],
 )
 def test_collective_stalled(lab, script, odd, texts):
     path = script(f"dist.barrier()\nif rank == 2: {odd}  # odd\ndist.all_reduce(x)  # waits", GROUP)
