@@ -264,6 +264,7 @@ class Crew:
             memory,
             (memory.oom_kills or 0) - self._oom_kills,
             waited=worker.last_wait,
+            exit_call=worker.exit_call,
             wrapped=worker.python_pid not in (None, worker.pid),
             nested=worker.nested and worker.view().world_size > 1 and not self._plan.settings.per_node,
         )

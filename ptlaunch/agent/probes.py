@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ptlaunch import probe
 from ptlaunch.agent.worker import Worker
 from ptlaunch.model import codec
-from ptlaunch.model.ranks import Frame, InitCall, Raised, Sample
+from ptlaunch.model.ranks import InitCall, Update
 from ptlaunch.probe.reporter import OWNER, SLOT
 from ptlaunch.rollcall.channel import BROKEN, Channel
 
@@ -24,14 +24,6 @@ class _Hello:
     pid: int
     nested: bool = False
     child_init: InitCall | None = None
-
-
-@dataclass(frozen=True)
-class _Update:
-    sample: Sample
-    stack: tuple[Frame, ...]
-    exiting: bool = False
-    raised: Raised | None = None
 
 
 class Probes:
@@ -64,8 +56,7 @@ class Probes:
             try:
                 while True:
                     on_news(worker)
-                    update = codec.load(_Update, codec.parse(await line.read_line(_MOST_BYTES)))
-                    worker.take(hello.pid, update.sample, update.stack, update.exiting, update.raised)
+                    worker.take(hello.pid, codec.load(Update, codec.parse(await line.read_line(_MOST_BYTES))))
             finally:
                 worker.disconnected(hello.pid, writer)
                 on_news(worker)

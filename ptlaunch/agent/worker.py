@@ -8,7 +8,19 @@ from dataclasses import replace
 
 from ptlaunch.host import processes
 from ptlaunch.model import phrases
-from ptlaunch.model.ranks import WAITING_PHASES, Frame, InitCall, Phase, Raised, RankView, Sample, Thread, users_frame
+from ptlaunch.model.ranks import (
+    WAITING_PHASES,
+    ExitCall,
+    Frame,
+    InitCall,
+    Phase,
+    Raised,
+    RankView,
+    Sample,
+    Thread,
+    Update,
+    users_frame,
+)
 from ptlaunch.probe.reporter import STACK_SIGNAL
 from ptlaunch.rollcall.timing import within
 from ptlaunch.supervisor import leftovers
@@ -50,6 +62,7 @@ class Worker:
         self.unresolvable: set[str] = set()
         self.nested = False
         self.raised: Raised | None = None
+        self.exit_call: ExitCall | None = None
         self.exiting_since: float | None = None
         self.moved_at = self._phase_since = self._clock()
         self.collective_at: float | None = None
@@ -104,14 +117,16 @@ class Worker:
             del self._lines[pid]
 
     def _follow(self, pid: int) -> None:
-        self.python_pid, self.raised, self.exiting_since, self.sample = pid, None, None, Sample()
+        self.python_pid, self.sample = pid, Sample()
+        self.raised = self.exit_call = self.exiting_since = None
         self.moved_at = self._clock()
 
-    def take(self, pid: int, sample: Sample, stack: tuple[Frame, ...], exiting: bool, raised: Raised | None) -> None:
+    def take(self, pid: int, update: Update) -> None:
+        sample = update.sample
         if pid != self.python_pid:
             # A wrapper may run several interpreters at once. The one that trains, or else that fails, is the rank.
             vacant = not (self.probe or self.raised)
-            if self.sample.phase != "starting" or not (vacant or raised or sample.phase != "starting"):
+            if self.sample.phase != "starting" or not (vacant or update.raised or sample.phase != "starting"):
                 return
             self._follow(pid)
         before, now = self.sample, self._clock()
@@ -125,9 +140,9 @@ class Worker:
             self.collective_at = now
         if sample.phase != before.phase or (progressed and sample.phase == "collective"):
             self._phase_since = now
-        self.sample = replace(sample, where=users_frame(stack))
-        if exiting:
-            self.raised, self.exiting_since = raised, now
+        self.sample = replace(sample, where=users_frame(update.stack))
+        if update.exiting:
+            self.raised, self.exit_call, self.exiting_since = update.raised, update.exit_call, now
         self._answered.set()
         if sample.threads:  # an answer to the routine question may come first, and has none
             self._threads = sample.threads

@@ -210,11 +210,11 @@ _RUNNING = _stage(
     (
         "worker-exit",
         "the worker's own",
-        "A worker, or torchrun, exited with a code other than 0, and no uncaught exception was seen.",
         (
-            "Read the end of that host's log. Frameworks that catch exceptions and call sys.exit end like this, as does"
-            " any exception with --no-probe."
+            "A worker, or torchrun, exited with a code other than 0, and no uncaught exception was seen. If it called"
+            " sys.exit after catching one, as Hydra does, the finding names that exception and its line."
         ),
+        "Read the end of that host's log. With --no-probe, every exception ends like this.",
     ),
     (
         "worker-signal",

@@ -7,7 +7,7 @@ from ptlaunch.diagnosis import signatures
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.host import MemoryState
-from ptlaunch.model.ranks import Failure, Frame, Raised, RankView, Weight, users_frame
+from ptlaunch.model.ranks import ExitCall, Failure, Frame, Raised, RankView, Weight, users_frame
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _SHM_NEARLY_FULL = 0.05
@@ -29,20 +29,21 @@ class Death:
     nested: bool = False
     waited: float = 0.0
     """How long it had stood in a collective."""
+    exit_call: ExitCall | None = None
 
 
 def explain(death: Death) -> Failure:
     view, code = death.view, exits.of_status(death.status)
     number = -death.status if death.status < 0 else code - 128 if death.wrapped and 128 < code < 160 else None
+    call = death.exit_call if death.exit_call and death.exit_call.code == death.status else None
     if death.nested:
         return nested_launcher(view)
     if death.raised and number != signal.SIGKILL:
         finding, weight = _exception(death, death.raised)
-    elif number is not None:
+    elif number is not None and not call:
         finding, weight = _signal(death, number)
     else:
-        hint = f"what it printed last is in the log of {view.host}"
-        finding, weight = Finding("worker-exit", f"{view.label} exited with code {code}", hint), "maybe"
+        finding, weight = _exit(death, code, call)
     return Failure(Outcome(code, _placed(finding, view)), weight)
 
 
@@ -71,10 +72,31 @@ def _placed(finding: Finding, view: RankView) -> Finding:
     return replace(finding, rank=view.rank, node_rank=view.node_rank, host=view.host)
 
 
-def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
+def _exit(death: Death, code: int, call: ExitCall | None) -> tuple[Finding, Weight]:
     view = death.view
-    lines = raised.message.strip().split("\\n")
-    summary = phrases.printable(raised.type.rpartition(".")[2] + (f": {lines[0]}" if lines[0] else ""), 400)
+    message, hint = f"{view.label} exited with code {code}", f"what it printed last is in the log of {view.host}"
+    if not (call and call.handling):
+        frame = users_frame(call.frames) if call else None
+        return Finding("worker-exit", message, hint, (f"at {frame}",) if frame else ()), "maybe"
+    finding, weight = _exception(death, call.handling)
+    if finding.code == "worker-exception":
+        message += f" after catching {_summary(call.handling)}"
+        finding = Finding("worker-exit", message, finding.hint if weight == "symptom" else hint, finding.evidence)
+    return finding, weight
+
+
+def _lines(raised: Raised) -> list[str]:
+    """The codec has escaped the line breaks."""
+    return raised.message.strip().split("\\n")
+
+
+def _summary(raised: Raised) -> str:
+    first = _lines(raised)[0]
+    return phrases.printable(raised.type.rpartition(".")[2] + (f": {first}" if first else ""), 400)
+
+
+def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
+    view, lines, summary = death.view, _lines(raised), _summary(raised)
     evidence = [f"at {frame}"] if (frame := users_frame(raised.frames)) else []
     if len(lines) > 1 and "Traceback" in raised.message:  # a DataLoader worker's error ends with the original
         evidence += [line.strip() for line in lines if line.strip()][-1:]

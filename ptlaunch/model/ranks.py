@@ -70,6 +70,16 @@ class Raised:
 
 
 @dataclass(frozen=True)
+class ExitCall:
+    """A script's call of `sys.exit` with a failing code."""
+
+    code: int
+    frames: tuple[Frame, ...] = ()
+    handling: Raised | None = None
+    """The exception that it had caught."""
+
+
+@dataclass(frozen=True)
 class Sample:
     """What the probe sees inside a worker at one moment."""
 
@@ -83,6 +93,17 @@ class Sample:
     inits: tuple[InitCall, ...] = ()
     groups: tuple[Group, ...] = ()
     threads: tuple[Thread, ...] = ()
+
+
+@dataclass(frozen=True)
+class Update:
+    """A probe's answer, or with `exiting` its last words."""
+
+    sample: Sample
+    stack: tuple[Frame, ...]
+    exiting: bool = False
+    raised: Raised | None = None
+    exit_call: ExitCall | None = None
 
 
 @dataclass(frozen=True)

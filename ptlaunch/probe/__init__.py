@@ -1,5 +1,5 @@
 """Runs inside each Python worker, and reports to this node's launcher.
 
 It uses only the standard library and relative imports, because it is loaded by path into any interpreter from 3.8 on.
-It patches nothing, never imports torch, and its failure never fails the worker.
+It wraps nothing of torch's, never imports it, and its failure never fails the worker.
 """

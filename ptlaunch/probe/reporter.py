@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import builtins
 import contextlib
 import faulthandler
+import functools
 import json
 import os
 import signal
@@ -13,6 +15,7 @@ import socket
 import sys
 import threading
 import time
+from types import FrameType
 from typing import Any
 
 from . import groups, stacks
@@ -85,6 +88,7 @@ class Reporter:
         self._recorder = groups.Recorder()
         self._last_progress: list[int] = []
         self._calls_seen = 0
+        self._exit_words: dict[str, Any] = {}
         self._dump = os.open(
             os.path.join(os.environ[RUN_DIR], f"stack-{self._pid}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
         )
@@ -97,6 +101,9 @@ class Reporter:
         atexit.register(self._say_goodbye)
         with contextlib.suppress(AttributeError):  # an exception is told before Python waits for other threads
             threading._register_atexit(self._tell_exception)  # type: ignore[attr-defined]
+        for module in (sys, builtins):
+            if hasattr(module, "exit"):
+                vars(module)["exit"] = self._noting(module.exit)
         os.register_at_fork(after_in_child=self._forget)
         # Not a threading.Thread, so that the script's own view of its threads is unchanged.
         _thread.start_new_thread(self._serve, ())
@@ -158,6 +165,34 @@ class Reporter:
             "modules": len(sys.modules),
         }
 
+    def _noting(self, plain_exit: Any) -> Any:
+        """Hydra and many scripts catch every exception and exit, and Python keeps no trace of what they caught."""
+
+        @functools.wraps(plain_exit)
+        def noting_exit(*args: Any, **keywords: Any) -> Any:
+            with contextlib.suppress(Exception):
+                if args and args[0] not in (None, 0) and (os.getpid(), _thread.get_ident()) == (self._pid, self._main):
+                    self._note_exit(args[0] % 256 if isinstance(args[0], int) else 1, sys._getframe(1))
+            return plain_exit(*args, **keywords)
+
+        return noting_exit
+
+    def _note_exit(self, code: int, caller: FrameType) -> None:
+        """Keeps only text, since the exit may be caught, and an exception keeps the script's tensors alive."""
+        error = sys.exc_info()[1]
+        if isinstance(error, SystemExit) and self._exit_words:
+            self._exit_words["exit_call"]["code"] = code
+            return
+        call: dict[str, Any] = {"code": code, "frames": stacks.describe(stacks.of_frame(caller))}
+        self._exit_words = {"exit_call": call}
+        if isinstance(error, Exception):
+            call["handling"] = stacks.describe_exception(error)
+            self._exit_words.update(self._scene(error))
+
+    def _scene(self, error: BaseException | None) -> dict[str, Any]:
+        stack = stacks.of_traceback(error.__traceback__ if error else None)
+        return {"sample": self._sample(stack), "stack": stacks.describe(stack)}
+
     def _tell_exception(self) -> None:
         if stacks.uncaught() is not None:
             self._say_goodbye()
@@ -170,8 +205,7 @@ class Reporter:
         self._over = True
         with contextlib.suppress(Exception):
             error = stacks.uncaught()
-            stack = stacks.of_traceback(error.__traceback__ if error else None)
-            raised = stacks.describe_exception(error) if error else None
-            _send(self._line, sample=self._sample(stack), stack=stacks.describe(stack), exiting=True, raised=raised)
+            ending = {"raised": stacks.describe_exception(error)} if error else self._exit_words
+            _send(self._line, exiting=True, **{**self._scene(error), **ending})
         with contextlib.suppress(RuntimeError):
             self._busy.release()

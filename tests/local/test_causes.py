@@ -49,6 +49,26 @@ def test_causes_are_told_apart(start, script, body, exit_code, code, text):
     assert len(verdict) < 1000 and "\x1b" not in verdict
 
 
+@pytest.mark.parametrize(
+    ("body", "exit_code", "code", "text"),
+    [
+        ("sys.exit('no data')", 1, "worker-exit", "code 1\n  at job.py:8 in <module>"),
+        ("try: {}['k']\nexcept KeyError: sys.exit(3)", 3, "worker-exit", "after catching KeyError: 'k'\n  at job.py:8"),
+        ("try: 1 / 0\nexcept Exception: exit(-1)", 255, "worker-exit", "after catching ZeroDivisionError"),
+        ("try: raise OSError('CUDA out of memory')\nexcept OSError: sys.exit(1)", 1, "out-of-memory", "GPU memory"),
+        (
+            "try:\n try: 1 / 0\n except Exception: sys.exit(3)\nexcept SystemExit: pass\nraise SystemExit(4)",
+            4,
+            "worker-exit",
+            "code 4\n  hint",
+        ),
+    ],
+    ids=["text", "caught", "builtin", "known-message", "exit-was-caught"],
+)
+def test_sys_exit_is_placed_and_keeps_the_exception_behind_it(start, script, body, exit_code, code, text):
+    start("ptlaunch", script(body)).fails(exit_code, code, text)
+
+
 def test_an_exception_under_a_wrapper_counts_only_if_the_wrapper_fails(start, script):
     script("raise ValueError('real')")
     tolerated = start("ptlaunch", "--", "sh", "-c", "python job.py; sleep 4")

@@ -75,6 +75,23 @@ def test_it_keeps_no_object_alive(start, script, touch):
     assert "freed True" in job.succeeds().out
 
 
+def test_an_exit_that_is_caught_keeps_no_object_alive(start, script):
+    body = """
+        import gc, pickle, weakref
+        gc.disable()
+        class Big: pass
+        def trial(big):
+            try: 1 / 0
+            except Exception: sys.exit(2)
+        big = Big(); ref = weakref.ref(big)
+        try: trial(big)
+        except SystemExit as stop: say(stop.code)
+        del big
+        say(ref(), pickle.loads(pickle.dumps(sys.exit)) is sys.exit)
+    """
+    assert start("ptlaunch", script(body)).succeeds().out == "2\nNone True\n"
+
+
 @pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm"])
 def test_stacks_of_all_threads_while_the_gil_is_held(start, script, mode):
     body = """

@@ -53,6 +53,23 @@ def test_the_healthy_node_does_not_blame_itself(lab, script, how, exit_code, cod
     agree(lab.job(2, failing(script, 1, how)), exit_code, code, "rank 1 (node 1, bert-worker-0)", text)
 
 
+def test_a_script_that_catches_everything_is_not_blamed_for_exiting_first(lab, script):
+    body = """
+        import atexit; atexit.register(touch, str(rank))
+        try:
+            dist.barrier()
+            if rank == 1: raise ValueError("empty shard")
+            dist.all_reduce(x)
+        except Exception:
+            dist.destroy_process_group()
+            if rank == 1: wait_for("0")
+            sys.exit(1)
+    """
+    path = script(body, scripts.GROUP)
+    cause = "rank 1 (node 1, bert-worker-0) exited with code 1 after catching ValueError: empty shard"
+    agree(lab.job(2, path), 1, "worker-exit", cause, scripts.line_of(path, "raise"))
+
+
 def test_the_kernels_oom_kill(cgroup, lab, script):
     limited = cgroup("memory", ("memory.limit_in_bytes", str(2**30)), ("memory.max", str(2**30)))
     path = script("hoard = [b'x' * 2**24 for _ in range(256 * rank)]; time.sleep(600)")
