@@ -36,7 +36,6 @@ def of_host(plan: Plan) -> list[Check]:
         return Check(name, detail, tuple(finding for finding in found if finding.code in codes))
 
     topology, files = plan.topology, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    size = f"{topology.nnodes_min} to {topology.nnodes_max}" if topology.resizable else topology.nnodes_max
     place = "one" if topology.node_rank is None else f"node {topology.node_rank}"
     gpus = (
         f"{host.gpus.visible} visible of {host.gpus.present}, driver {host.gpus.driver}"
@@ -52,7 +51,11 @@ def of_host(plan: Plan) -> list[Check]:
         message = f"only {files} files may be open, and DataLoader workers pass each tensor as one"
         limits = replace(limits, findings=(Finding("bad-setting", message, "raise `ulimit -n`").as_warning(),))
     return [
-        check("environment", f"{topology.claims.platform}: {place} of {size}, {plan.nproc} per node", "bad-setting"),
+        check(
+            "environment",
+            f"{topology.claims.platform}: {place} of {topology.size}, {plan.nproc} per node",
+            "bad-setting",
+        ),
         check("interfaces", interfaces, "bad-interface"),
         check("gpus", "unknown" if host.gpus.error else gpus, "gpu-driver", "too-few-gpus"),
         check(
@@ -97,7 +100,7 @@ async def of_network(plan: Plan, job_runs_here: bool) -> list[Check]:
     topology = plan.topology
     if topology.nnodes_max == 1:
         return [Check("master", "not needed on one node")]
-    if topology.rdzv_backend not in ("static", "c10d"):
+    if topology.external:
         return [Check("master", f"left to the {topology.rdzv_backend} backend")]
     master = masters.locate(plan, hold_off=False)
     addresses, answer = await _try_master(master, plan.settings.token, not plan.own_rendezvous)

@@ -124,7 +124,10 @@ class Crew:
         skipped = []
         for worker in (worker for worker in self.workers if worker.alive and worker.pid):
             for pid in worker.targets():
-                skipped.append(worker.rank) if processes.catches(pid, number) is False else send_signal(pid, number)
+                if processes.catches(pid, number) is False:
+                    skipped.append(worker.rank)
+                else:
+                    send_signal(pid, number)
         if skipped:
             name = exits.signal_name(number)
             self._services.console.say(
@@ -304,7 +307,7 @@ class Crew:
 
     def _kill(self, worker: Worker) -> None:
         self._killed.add(worker)
-        if self._clock() - self._stopped_at < math.inf and worker.signalled:
+        if self._stopped_at > -math.inf and worker.signalled:
             waited = phrases.seconds(self._clock() - self._stopped_at)
             self._services.console.say(f"killing rank {worker.rank}, which has not ended within {waited}")
         send_signal(worker.pid, signal.SIGKILL, group=True)

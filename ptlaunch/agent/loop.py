@@ -115,14 +115,14 @@ async def _keep_time(node: Node) -> None:
 async def _see_members_off(node: Node) -> None:
     """The lead stays until the members have its verdict. If a node's checks ended the job, some are yet to come."""
     server, loop = node.uplink.server, asyncio.get_running_loop()
-    if not (server and server.lead.verdict):
+    if not (server and server.lead.membership.verdict):
         return
-    early = server.lead.faulted
+    early = server.lead.membership.faulted
     deadline = loop.time() + (node.tell_timeout if early else _FAREWELL)
     while (
         loop.time() < deadline
         and not node.interrupted
-        and (server.connections or (early and not server.lead.everyone_told))
+        and (server.connections or (early and not server.lead.membership.everyone_told))
     ):
         await asyncio.sleep(0.01)
 

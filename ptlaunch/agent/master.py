@@ -56,7 +56,7 @@ async def wait(plan: Plan, narrator: Narrator) -> Seat:
     """This node's seat in torchrun's own rendezvous, once the master can be reached."""
     master, topology = locate(plan), plan.topology
     seat = torchrun.planned_seat(plan)
-    external = topology.rdzv_backend not in ("static", "c10d")
+    external = topology.external
 
     async def look() -> Seat:
         if not external and await is_this_node(plan, master):

@@ -20,7 +20,6 @@ from ptlaunch.model.plan import Seat
 from ptlaunch.model.ranks import AttemptRecord, JobView, NodeView
 from ptlaunch.rollcall import dial, echo, forming, overview, surveys
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall.attempt import FAILURE_GRACE
 from ptlaunch.rollcall.timing import within
 
 _TELL_TIMEOUT = 10.0
@@ -155,7 +154,7 @@ class Node:
     def paused(self) -> None:
         self._heard = self._clock()
         if self.uplink.server:
-            self.uplink.server.lead.paused(self._heard)
+            self.uplink.server.lead.membership.paused(self._heard)
 
     def tick(self) -> None:
         now, settings = self._clock(), self._settings
@@ -224,7 +223,7 @@ class Node:
         state = self.crew.state
         if state == "done":
             self._narrator.wait("this node's workers have finished; waiting for the other nodes")
-        elif state == "stopped":
+        elif state == "stopped" or (self.crew.workers and not any(worker.alive for worker in self.crew.workers)):
             self._narrator.wait("this node's workers have ended; waiting for the other nodes")
         elif self.crew.stopping:
             self._narrator.wait(
@@ -234,8 +233,6 @@ class Node:
             self._narrator.wait(
                 "waiting for torchrun to start the workers: it imports torch, then meets the other nodes"
             )
-        elif not any(worker.alive for worker in self.crew.workers):
-            self._narrator.wait("this node's workers have ended; waiting for the other nodes")
         else:
             self._narrator.done()
         self._send_report()
@@ -281,15 +278,19 @@ class Node:
         self._lead_lost = True
         crew, seat, lost = self.crew, self.crew.seat, node_lost(self._lead.host, 0, why)
         outcome = self._stop.outcome if self._stop and self._stop.outcome else lost
-        resizable, restarts = self._plan.topology.resizable, self.memory.restarts
+        resizable, restarts, grace = self._plan.topology.resizable, self.memory.restarts, self._settings.failure_grace
         goes_on = self._signal is None and (
-            resizable or (restarts < seat.max_restarts and outcome.exit_code not in (*exits.INCURABLE, 143))
+            resizable
+            or (
+                restarts < seat.max_restarts
+                and outcome.exit_code not in (*exits.INCURABLE, exits.of_signal(signal.SIGTERM))
+            )
         )
         if not crew.stopping:
             self._console.say(f"stopping the workers: the lead, {self._lead.host}, was lost")
-        if self._signal is None and not (self._stop and self._stop.grace > FAILURE_GRACE and not goes_on):
+        if self._signal is None and not (self._stop and self._stop.grace > grace and not goes_on):
             # Beyond a split the job may be about to go on, and two halves must never both write checkpoints.
-            crew.stop(signal.SIGTERM, 0 if silent and goes_on else min(FAILURE_GRACE, self._settings.shutdown_timeout))
+            crew.stop(signal.SIGTERM, 0 if silent and goes_on else grace)
         duration = round(self._clock() - crew.began, 3)
         record = AttemptRecord(
             seat.attempt, seat.nnodes, self._start.members if self._start else (), duration, "node-lost", outcome.cause
@@ -322,14 +323,8 @@ class Node:
 
     def _send_report(self, force: bool = False) -> None:
         report, last = self._report(), self._reported
-        changed = (report.state, report.failures, report.signal, report.odd_init) != (
-            last.state,
-            last.failures,
-            last.signal,
-            last.odd_init,
-        )
         resumed = report.still < last.still and last.still > self._settings.patience / 2
-        if (force or changed or resumed or self.uplink.server) and not self.outcome.done():
+        if (force or report.differs_from(last) or resumed or self.uplink.server) and not self.outcome.done():
             self._reported, self._reported_at = report, self._clock()
             self.uplink.send(report)
 

@@ -127,7 +127,9 @@ class Uplink:
 
     async def _look_for_rival(self) -> None:
         """A second node 0 would wait for ever, since nobody calls it. So while it waits, it calls the master."""
-        while self.server and not (self.server.connections or self.server.lead.attempt or self.server.lead.verdict):
+        while self.server and not (
+            self.server.connections or self.server.lead.membership.attempt or self.server.lead.membership.verdict
+        ):
             with contextlib.suppress(dial.Obstacle, LaunchError, *BROKEN):
                 addresses = await self.master.addresses()
                 if any(map(network.is_local, addresses)):

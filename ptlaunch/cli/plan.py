@@ -33,7 +33,8 @@ def main(args: Sequence[str], console: Console) -> int:
     # A plan is often made before the script is in place.
     fault, findings = plan.fault, list(plan.warnings)
     if fault and fault.cause and fault.cause.code == "command-not-found":
-        findings += [fault.cause.as_warning()] * bool(argv)
+        if argv:
+            findings.append(fault.cause.as_warning())
         fault = None
     if not plan.topology.master_port:
         plan = replace(plan, topology=replace(plan.topology, master_port=_free_port()))

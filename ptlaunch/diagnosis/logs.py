@@ -81,7 +81,7 @@ class Reader:
         if not causes:
             return None, symptoms
         cause = min(causes, key=lambda ranked: ranked[0])[1]
-        return cause.adding(*[f"only symptoms: {phrases.listing(symptoms)}"] * bool(symptoms)), symptoms
+        return cause.adding(f"only symptoms: {phrases.listing(symptoms)}") if symptoms else cause, symptoms
 
 
 def _take(pod: _Pod, rank: int | None, text: str, number: int) -> None:

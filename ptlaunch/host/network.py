@@ -71,13 +71,13 @@ def bind(port: int) -> socket.socket:
 
 def port_in_use(port: int, source: str, error: OSError) -> Finding:
     host = socket.gethostname()
-    holder = describe_listener(port) or "no process that can be seen from here holds it (hostNetwork, another user?)"
+    holder = _describe_listener(port) or "no process that can be seen from here holds it (hostNetwork, another user?)"
     message = f"port {port} ({source}) cannot be opened on {host}: {error.strerror}"
     hint = "end that process, or choose another port, the same on every node"
     return Finding("port-in-use", message, hint, (holder,), host=host)
 
 
-def listener(port: int) -> psutil.Process | None:
+def _listener(port: int) -> psutil.Process | None:
     with contextlib.suppress(psutil.Error):
         for connection in psutil.net_connections("tcp"):
             if connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,) and connection.pid:
@@ -85,9 +85,9 @@ def listener(port: int) -> psutil.Process | None:
     return None
 
 
-def describe_listener(port: int) -> str | None:
+def _describe_listener(port: int) -> str | None:
     with contextlib.suppress(psutil.Error):
-        if process := listener(port):
+        if process := _listener(port):
             # Further arguments could hold secrets.
             words = [os.path.basename(word) for word in process.cmdline()[:3] if not word.startswith("--")]
             return f"it is held by process {process.pid} ({' '.join(words)[:80]})"

@@ -11,6 +11,8 @@ from ptlaunch.model.settings import Settings
 
 RUN_DIR_VARIABLE = "_PTLAUNCH_RUN_DIR"
 """Names the launcher's private folder. It also marks every process that belongs to the job."""
+OWN_BACKENDS = ("static", "c10d")
+"""Those whose work the roll call can take over."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,15 @@ class Topology:
     @property
     def resizable(self) -> bool:
         return self.nnodes_min < self.nnodes_max
+
+    @property
+    def size(self) -> str:
+        return f"{self.nnodes_min} to {self.nnodes_max}" if self.resizable else str(self.nnodes_max)
+
+    @property
+    def external(self) -> bool:
+        """The nodes meet through etcd or a plug-in, so the master is none of them."""
+        return self.rdzv_backend not in OWN_BACKENDS
 
     def host_of(self, node_rank: int) -> str | None:
         if len(self.claims.hosts) == self.nnodes_max:
@@ -71,7 +82,7 @@ class Plan:
     @property
     def own_rendezvous(self) -> bool:
         """Whether torchrun, and not the roll call, brings the nodes together."""
-        if self.settings.exec or self.topology.rdzv_backend not in ("static", "c10d"):
+        if self.settings.exec or self.topology.external:
             return True
         return self.settings.no_roll_call and self.topology.nnodes_max > 1
 

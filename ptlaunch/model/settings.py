@@ -148,6 +148,11 @@ class Settings:
         return min(5.0, self.node_timeout / 6, self.patience / 2)
 
     @property
+    def failure_grace(self) -> float:
+        """After a failure the others are usually stuck in a dead collective, where no SIGTERM handler can run."""
+        return min(5.0, self.shutdown_timeout)
+
+    @property
     def patience(self) -> float:
         """How long a job may stand still before anything is said or done."""
         return min(self.stall_report or math.inf, self.hang_timeout or math.inf)

@@ -9,7 +9,7 @@ from ptlaunch.model.plan import Topology
 from ptlaunch.model.settings import Settings
 
 _DOCKER_SHM = 64 * 2**20
-SHM_HINT = "mount an emptyDir with `medium: Memory` at /dev/shm, or give docker --shm-size"
+_SHM_HINT = "mount an emptyDir with `medium: Memory` at /dev/shm, or give docker --shm-size"
 
 
 def worker_count(settings: Settings, topology: Topology, host: HostFacts) -> tuple[int | str, str]:
@@ -82,7 +82,7 @@ def warnings(nproc: int | str, topology: Topology, host: HostFacts, environ: Map
         yield Finding("torch-without-cuda", message, "install a CUDA build of torch")
     if host.shm_bytes is not None and host.shm_bytes <= _DOCKER_SHM:
         message = f"/dev/shm is only {phrases.size(host.shm_bytes)}, which DataLoader workers and NCCL soon fill"
-        yield Finding("small-shm", message, SHM_HINT)
+        yield Finding("small-shm", message, _SHM_HINT)
 
 
 def bad_interface(host: HostFacts, environ: Mapping[str, str]) -> Finding | None:

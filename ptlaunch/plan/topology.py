@@ -5,7 +5,7 @@ from dataclasses import replace
 from ptlaunch.model import values
 from ptlaunch.model.claims import Claim, Claims
 from ptlaunch.model.finding import Finding, LaunchError, bad_setting
-from ptlaunch.model.plan import Topology
+from ptlaunch.model.plan import OWN_BACKENDS, Topology
 from ptlaunch.model.settings import Settings
 
 STATIC_PORT = 29500
@@ -151,7 +151,7 @@ def _endpoint(
         named.sort(key=lambda claim: not claim.source.startswith("--"))
     address = named[0] if named else claims.master_addr
     is_endpoint = address is not None and address == given.get("rdzv_endpoint")
-    external = backend not in ("static", "c10d")
+    external = backend not in OWN_BACKENDS
     if address is None and (nnodes > 1 or external):
         wanted = "MASTER_ADDR" if backend == "static" else "PET_RDZV_ENDPOINT or MASTER_ADDR"
         empty = _blank(claims, "MASTER_ADDR", "ENDPOINT")

@@ -86,7 +86,7 @@ def _own_rendezvous(plan: Plan, seat: Seat) -> dict[str, str]:
 
 
 def _is_static(plan: Plan) -> bool:
-    return plan.topology.node_rank is not None and plan.topology.rdzv_backend in ("static", "c10d")
+    return plan.topology.node_rank is not None and not plan.topology.external
 
 
 def environment(plan: Plan, seat: Seat) -> dict[str, str]:

@@ -27,8 +27,7 @@ def summary(plan: Plan) -> list[str]:
         place = "one node"
     else:
         master = phrases.endpoint(topology.master_addr, topology.master_port)
-        size = f"{topology.nnodes_min} to {topology.nnodes_max}" if topology.resizable else topology.nnodes_max
-        unit = "task" if topology.task else "node"
+        size, unit = topology.size, "task" if topology.task else "node"
         place = f"one of {size} nodes" if topology.node_rank is None else f"{unit} {topology.node_rank} of {size}"
         place += f", master {master}"
     workers = (
@@ -37,10 +36,8 @@ def summary(plan: Plan) -> list[str]:
         else f"{plan.nproc} worker{'s' * (plan.nproc != 1)} ({plan.nproc_source})"
     )
     torch = f", torch {host.torch.version}" if host.torch else ""
-    return [
-        f"{topology.claims.platform}: {place}; {workers} on {host.hostname}{torch}",
-        *["; ".join(plan.notes)] * bool(plan.notes),
-    ]
+    first = f"{topology.claims.platform}: {place}; {workers} on {host.hostname}{torch}"
+    return [first, "; ".join(plan.notes)] if plan.notes else [first]
 
 
 def plan(planned: Plan, command: Sequence[str]) -> list[str]:

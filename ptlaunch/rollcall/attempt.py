@@ -13,8 +13,6 @@ from ptlaunch.rollcall.roster import Member
 from ptlaunch.rollcall.surveys import Done
 from ptlaunch.rollcall.watch import Watch
 
-FAILURE_GRACE = 5.0
-"""After a failure the others are usually stuck in a dead collective, where no SIGTERM handler can run."""
 CAUSE_WAIT = 2.0
 """A rank's sockets close before its process ends, so symptoms often arrive before their cause."""
 
@@ -34,7 +32,7 @@ class Attempt:
         self.number, self.starts, self.members = number, starts, list(starts)
         self._settings, self._judge, self._outbox, self._survey, self._began = settings, judge, outbox, survey, now
         self.watch = Watch(self.members, settings, judge, outbox, survey, now)
-        self.progress_at = -settings.node_timeout + now
+        self.progress_at = now - settings.node_timeout
         self._resizable = resizable
         self.stop: Stop | None = None
         self._purpose: Literal["failure", "signal", "growth"] = "failure"
@@ -76,7 +74,7 @@ class Attempt:
         self._halt("growth", self._settings.shutdown_timeout, why)
 
     def tick(self, now: float) -> None:
-        quick = min(FAILURE_GRACE, self._settings.shutdown_timeout)
+        quick = self._settings.failure_grace
         if self.stop:
             if self.stop.grace > quick and self._resizable and self._lost():
                 self._halt(self._purpose, quick, self.stop.why, self.stop.outcome)

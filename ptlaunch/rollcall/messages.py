@@ -58,6 +58,11 @@ class Report:
     waiting: bool = False
     odd_init: bool = False
 
+    def differs_from(self, other: "Report") -> bool:
+        """In more than its clocks, so that it should not wait for the next heartbeat."""
+        names = ("state", "failures", "signal", "odd_init")
+        return any(getattr(self, name) != getattr(other, name) for name in names)
+
 
 @dataclass(frozen=True)
 class Versions:

@@ -56,7 +56,7 @@ class LeadServer:
         if finding := await handshake.as_lead(channel, self._token):
             if len(self._complaints) < _MOST_COMPLAINTS and finding.message not in self._complaints:
                 self._complaints.add(finding.message)
-                self.lead.turned_away(finding)
+                self.lead.membership.warn(finding)
                 self._act()
             return None
         join = wire.decode_from_member(await channel.read_line(wire.MEMBER_BYTES))
@@ -68,19 +68,19 @@ class LeadServer:
         link = next(self._link_numbers)
         self._channels[link] = channel
         try:
-            self.lead.joined(link, join, channel.own_addr, channel.peer_addr, self._loop.time())
+            self.lead.membership.joined(link, join, channel.own_addr, channel.peer_addr, self._loop.time())
             self._act(soon=True)
             while True:
                 message = wire.decode_from_member(await channel.read_line(wire.MEMBER_BYTES))
                 self._act(self.lead.received(link, message, self._loop.time()))
         finally:
             self._channels.pop(link, None)
-            self.lead.closed(link, self._loop.time())
+            self.lead.membership.closed(link)
             self._act(soon=True)
 
     async def _dial(self, order: Dial) -> None:
         if (answer := await echo.knock(order.addr, order.port)) != "open":
-            self.lead.gone(order.instance, certain=answer == "refused")
+            self.lead.membership.gone(order.instance, certain=answer == "refused")
             self._act(soon=True)
         del self._dials[order.instance]
 

@@ -76,7 +76,9 @@ class Job:
 
     def connect(self, node):
         node.link = next(self.links)
-        self.lead.joined(node.link, replace(node.join, report=node.report), "192.0.2.1", "192.0.2.2", self.now)
+        self.lead.membership.joined(
+            node.link, replace(node.join, report=node.report), "192.0.2.1", "192.0.2.2", self.now
+        )
 
     def deliver(self):
         by_link = {node.link: node for node in self.nodes if node.link is not None}
@@ -120,10 +122,10 @@ def test_invariants_hold_through_reordered_duplicated_and_lost_events(seed):
         if event < 0.08 and len(job.nodes) < 12:
             job.add(dice.randrange(high))
         elif event < 0.12 and remote:
-            job.lead.closed(node.link, job.now)
+            job.lead.membership.closed(node.link)
             node.link = None
         elif event < 0.14:
-            job.lead.gone(node.join.instance)
+            job.lead.membership.gone(node.join.instance)
         elif event < 0.22 and node is not job.nodes[0] and not node.verdict:
             job.connect(node)
         elif event < 0.25 and node.report.state == "running":
@@ -152,17 +154,17 @@ def test_invariants_hold_through_reordered_duplicated_and_lost_events(seed):
         for rank in range(1, high):
             job.add(rank)
         job.run(70)
-    assert job.lead.verdict or job.lead.attempt
+    assert job.lead.membership.verdict or job.lead.membership.attempt
     for _ in range(5):
         for node in job.nodes:
             node.report = replace(node.report, state="done") if node.report.state == "running" else node.report
         job.run(3)
-    history = job.lead.memory.history
-    assert job.lead.verdict == job.nodes[0].verdict is not None
-    assert {n.verdict for n in job.nodes if n.link is not None} == {job.lead.verdict}
+    history = job.lead.membership.memory.history
+    assert job.lead.membership.verdict == job.nodes[0].verdict is not None
+    assert {n.verdict for n in job.nodes if n.link is not None} == {job.lead.membership.verdict}
     assert [record.attempt for record in history] == list(range(len(history))) == sorted(job.starts)
     charged = [r for r in history[:-1] if r.ended == "failed" or (r.ended == "node-lost" and not job.elastic)]
-    assert job.lead.memory.restarts == len(charged) <= job.starts[0][job.nodes[0]].max_restarts
+    assert job.lead.membership.memory.restarts == len(charged) <= job.starts[0][job.nodes[0]].max_restarts
     for seats in job.starts.values():
         size = seats[job.nodes[0]].nnodes
         assert low <= size <= high and seats[job.nodes[0]].node_rank == 0
@@ -181,7 +183,7 @@ def test_a_cause_outranks_symptoms_in_any_order(order):
     job.run(3)
     assert {(node.verdict.exit_code, node.verdict.cause.rank) for node in job.nodes} == {(41, 1)}
     if order[-1] == 1:
-        assert job.lead.verdict.cause.evidence == ("ranks 0, 2 failed afterwards because they lost rank 1",)
+        assert job.lead.membership.verdict.cause.evidence == ("ranks 0, 2 failed afterwards because they lost rank 1",)
 
 
 def test_silence_is_a_loss_only_once_collectives_stop_too():
@@ -189,10 +191,10 @@ def test_silence_is_a_loss_only_once_collectives_stop_too():
     job.nodes[1].silent = True
     job.nodes[0].report = replace(job.nodes[0].report, since_collective=1.0)
     job.run(300)
-    assert not job.lead.verdict
+    assert not job.lead.membership.verdict
     job.nodes[0].report = replace(job.nodes[0].report, since_collective=None)
     job.run(30)
-    assert job.lead.verdict.exit_code == 202
+    assert job.lead.membership.verdict.exit_code == 202
 
 
 def test_a_finished_node_may_vanish():
@@ -203,7 +205,7 @@ def test_a_finished_node_may_vanish():
     job.run(100)
     job.nodes[0].report = replace(job.nodes[0].report, state="done")
     job.run(1)
-    assert job.lead.verdict == Outcome(0)
+    assert job.lead.membership.verdict == Outcome(0)
 
 
 def test_joins_close_together_make_one_change_with_time_to_save():
@@ -257,27 +259,31 @@ def test_a_lead_that_began_alone_still_learns_the_past():
     job.run(5)
     job.add(memory=past(5, "node-joined"))
     job.run(8)
-    assert (job.lead.memory.restarts, job.lead.attempt.number, len(job.lead.attempt.members)) == (3, 6, 2)
-    assert [record.attempt for record in job.lead.memory.history] == list(range(6))
+    assert (
+        job.lead.membership.memory.restarts,
+        job.lead.membership.attempt.number,
+        len(job.lead.membership.attempt.members),
+    ) == (3, 6, 2)
+    assert [record.attempt for record in job.lead.membership.memory.history] == list(range(6))
 
 
 def test_a_lead_in_a_crash_loop_is_put_on_probation_by_its_members():
     job = Job(1, 2)
     job.add(memory=past(20, "node-lost", host="host0"))
     job.run(901)
-    assert not job.starts and job.lead.verdict.exit_code == 200
+    assert not job.starts and job.lead.membership.verdict.exit_code == 200
 
 
 def test_an_unanswered_knock_is_a_loss_only_once_the_workers_miss_the_node():
     job = Job(2, 2).fill()
-    job.lead.closed(job.nodes[1].link, job.now)
+    job.lead.membership.closed(job.nodes[1].link)
     job.nodes[1].link = None
     for failures, verdict_code in (((), None), ((failure(0, "symptom"),), 202)):
         job.nodes[0].report = replace(job.nodes[0].report, failures=failures)
         job.run(1)
-        job.lead.gone("id1", certain=False)
+        job.lead.membership.gone("id1", certain=False)
         job.run(3)
-        assert getattr(job.lead.verdict, "exit_code", None) == verdict_code
+        assert getattr(job.lead.membership.verdict, "exit_code", None) == verdict_code
 
 
 def test_an_elastic_lead_does_not_start_without_pods_that_are_holding_off_their_look_up():

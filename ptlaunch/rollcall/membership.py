@@ -1,0 +1,269 @@
+"""Who is in the job: admits nodes, notices their loss, and tells each what it has missed. The lead owns it."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ptlaunch.model import exits, phrases
+from ptlaunch.model.finding import Finding, Outcome, node_lost
+from ptlaunch.model.plan import Topology
+from ptlaunch.model.settings import Settings
+from ptlaunch.rollcall import messages as m
+from ptlaunch.rollcall import roster
+from ptlaunch.rollcall.attempt import Attempt
+from ptlaunch.rollcall.outbox import LOCAL, Close, Dial, Outbox, Send
+from ptlaunch.rollcall.roster import Member
+
+_CHALLENGE = 1.5
+"""How long the holder of a rank has to show that it is alive, when another node claims it."""
+_BETWEEN_DIALS = 0.5
+
+
+class Membership:
+    def __init__(self, own: m.Join, topology: Topology, settings: Settings, outbox: Outbox, now: float) -> None:
+        self._topology, self._settings, self._outbox = topology, settings, outbox
+        self.attempt: Attempt | None = None
+        self.verdict: Outcome | None = None
+        self.memory = replace(own.memory, lead=own.instance)
+        self.warnings: deque[Finding] = deque(maxlen=16)
+        self.faulted = False
+        """A node's own checks ended the job."""
+        self.dialable = not settings.no_network_check
+        """The members' echo ports can be reached, so one that cannot has gone."""
+        self._past: m.Memory | None = own.memory if own.memory.history else None
+        self._past_pending = self._has_led = False
+        self._members: dict[str, Member] = {}
+        self._links: dict[int, Member] = {}
+        self._ranks: dict[int, Member] = {}
+        self._contenders: dict[int, Member] = {}
+        self._informed: set[int | str] = set()
+        self.own = Member(own, LOCAL, now)
+        self._admit(self.own, now)
+
+    @property
+    def present(self) -> list[Member]:
+        return list(self._members.values())
+
+    @property
+    def contested(self) -> bool:
+        return bool(self._contenders)
+
+    @property
+    def everyone_told(self) -> bool:
+        return len(self._informed) >= self._topology.nnodes_max
+
+    def is_training(self, member: Member) -> bool:
+        return self.attempt is not None and member in self.attempt.starts
+
+    # Events
+
+    def joined(self, link: int, join: m.Join, lead_addr: str, seen_addr: str, now: float) -> None:
+        newcomer, known = Member(join, link, now, lead_addr, seen_addr), self._members.get(join.instance)
+        gave_up = self.attempt and join.gave_up == self.attempt.number
+        if known and known is not self.own and gave_up and self.is_training(known):
+            self._drop(known, "it lost contact with the lead, and stopped its workers")
+        if link in self._links or link in self._contenders or known is self.own:
+            self._hang_up(link)
+        elif known := self._members.get(join.instance):
+            if known.link is not None:
+                self._hang_up(known.link, forget=False)
+            self._recall(join.memory)
+            known.link = link
+            self._attach(known, join.report, now)
+        elif finding := roster.objection(join, self.own.join, len(self._members) + len(self._contenders)):
+            self._refuse(newcomer, Outcome(exits.CONFIG, finding))
+        elif join.node_rank in self._ranks and not self.verdict:
+            self._contenders[link] = newcomer
+            self._outbox.tell([self._ranks[join.node_rank or 0]], m.Beat(urgent=True))
+        else:
+            self._admit(newcomer, now)
+
+    def heard(self, link: int, message: m.FromMember, now: float) -> Member | None:
+        """Answers a heartbeat, and gives the member that spoke."""
+        member = self._links.get(link)
+        if isinstance(message, m.Report) and (member or link in self._contenders):
+            self._outbox.append(Send((link,), m.Beat()))
+        if member:
+            member.heard = now
+        return member
+
+    def take_report(self, member: Member, report: m.Report, now: float) -> None:
+        if report.state != member.report.state:
+            member.told = None  # it does not listen to what the job waits for until its workers are gone
+        member.report = report
+        if self.attempt:
+            self.attempt.heard(member, now)
+
+    def closed(self, link: int, forget: bool = True) -> None:
+        self._contenders.pop(link, None)
+        if member := self._links.pop(link, None):
+            member.link = None
+            if forget and not self.is_training(member):
+                self._drop(member, "its connection closed")
+
+    def gone(self, instance: str, certain: bool = True) -> None:
+        """A launcher does not answer. If that is not `certain` to be for good, the workers must miss it too."""
+        member = self._members.get(instance)
+        if member and member.link is None and (certain or (self.attempt and self.attempt.troubled)):
+            self._drop(member, "its connection closed, and its launcher no longer answers")
+
+    def paused(self, now: float) -> None:
+        """This process did not run for a while, so the silence of the others means nothing."""
+        for member in self._members.values():
+            member.heard = now
+
+    def tick(self, now: float) -> None:
+        self._check_pulses(now)
+        self._settle_contests(now)
+
+    # The lead's decisions
+
+    def begin(self, attempt: Attempt) -> None:
+        self.attempt, self._has_led = attempt, True
+        for member in self._members.values():
+            start = attempt.starts.get(member)
+            member.seat, member.told = start.seat.node_rank if start else None, None
+            if start:
+                self._outbox.tell([member], start)
+
+    def end(self, ended: m.Ended) -> None:
+        self.attempt, self.memory = None, self.memory.after(ended.record, ended.restarts)
+        others = [member for member in self._members.values() if member is not self.own]
+        self._outbox.tell([self.own], ended)
+        self._outbox.tell(others, replace(ended, record=m.brief(ended.record)))
+        for member in others:
+            if member.link is None:
+                self._drop(member, "its connection closed")
+        self._absorb_past()
+
+    def decide(self, outcome: Outcome) -> None:
+        self.verdict = outcome
+        self._inform([*self._members.values(), *self._contenders.values()], outcome)
+
+    def warn(self, finding: Finding) -> None:
+        if finding.as_warning() not in self.warnings:
+            self.warnings.append(finding.as_warning())
+            self._outbox.tell(self._members.values(), m.Notice(finding.as_warning()))
+
+    def keep_waiting(self, members: Sequence[Member], picture: m.Waiting) -> None:
+        self._outbox.tell([member for member in members if member.told != picture], picture)
+        for member in members:
+            member.told = picture
+
+    # Arrivals
+
+    def _admit(self, member: Member, now: float) -> None:
+        join = member.join
+        if join.fault and (self._topology.resizable or self.attempt) and member is not self.own:
+            self._refuse(member, join.fault)
+            return
+        self._recall(join.memory)
+        member.seat = join.last_seat
+        self._put_on_probation(member)
+        self._members[join.instance] = member
+        if join.node_rank is not None:
+            self._ranks[join.node_rank] = member
+        self._attach(member, join.report, now)
+        if join.fault and not self.verdict:
+            self.faulted = True
+            self.decide(join.fault)
+
+    def _recall(self, memory: m.Memory) -> None:
+        """A lead that replaces another learns the job's past from the members, who may come after it has begun."""
+        known = self._past.next_attempt if self._past else 0
+        if memory.lead == self.memory.lead or memory.next_attempt <= known or (self._past and self._has_led):
+            return
+        if not self._has_led:
+            self.memory = replace(self.memory, restarts=0, history=())
+        self._past, self._past_pending = memory, True
+        if not self.attempt:
+            self._absorb_past()
+
+    def _absorb_past(self) -> None:
+        if self._past and self._past_pending:
+            self.memory, self._past_pending = self.memory.following(self._past), False
+            for member in self._members.values():
+                self._put_on_probation(member)
+                self._brief(member)
+
+    def _put_on_probation(self, member: Member) -> None:
+        if probation := roster.probation(member.host, self.memory.history, self._settings.rejoin_delay):
+            delay, reason = probation
+            member.benched_until, member.bench_reason = member.arrived + delay, reason
+            self.warn(reason)
+
+    def _attach(self, member: Member, report: m.Report, now: float) -> None:
+        assert member.link is not None
+        self._links[member.link] = member
+        member.heard, member.told = now, None
+        self.take_report(member, report, now)
+        self._brief(member)
+
+    def _brief(self, member: Member) -> None:
+        """Tells a member all that it may have missed."""
+        attempt = self.attempt if self.is_training(member) else None
+        own, number = self.own.join, attempt.number if attempt else None
+        self._outbox.tell([member], m.Welcome(own.host, own.echo_port, number, self.memory.brief()))
+        if attempt:
+            self._outbox.tell([member], attempt.starts[member])
+            if attempt.stop:
+                self._outbox.tell([member], attempt.stop)
+        if self.verdict:
+            self._inform([member], self.verdict)
+
+    def _inform(self, members: Sequence[Member], outcome: Outcome) -> None:
+        self._outbox.tell(members, m.Verdict(outcome))
+        self._informed.update(x.join.instance if x.join.node_rank is None else x.join.node_rank for x in members)
+
+    def _settle_contests(self, now: float) -> None:
+        for link, newcomer in list(self._contenders.items()):
+            holder = self._ranks.get(newcomer.join.node_rank or 0)
+            if holder and holder is not self.own and holder.heard <= newcomer.arrived:
+                if self.is_training(holder) or now < newcomer.arrived + _CHALLENGE:
+                    continue
+                self._drop(holder, "it did not answer, and another node took its rank")
+                holder = None
+            if holder is None:
+                # An attempt that has lost the rank ends first, so that its verdict is about that.
+                if not self.attempt:
+                    del self._contenders[link]
+                    self._admit(newcomer, now)
+            elif holder.report.signal is not None or roster.is_successor(newcomer, holder, self.own):
+                self.keep_waiting([newcomer], m.Waiting(roster.duplicate(holder, newcomer)))
+            else:
+                self._refuse(newcomer, Outcome(exits.CONFIG, roster.duplicate(holder, newcomer)))
+
+    # Departures
+
+    def _check_pulses(self, now: float) -> None:
+        timeout, attempt = self._settings.node_timeout, self.attempt
+        quiet = [x for x in self._members.values() if x.link is None or now - x.heard > timeout]
+        for member in (member for member in quiet if member is not self.own):
+            silence = now - member.heard
+            since_progress = now - attempt.progress_at if attempt and self.is_training(member) else silence
+            if self._settings.is_lost(silence, since_progress):
+                self._drop(member, f"nothing was heard from it for {phrases.seconds(timeout)} (--node-timeout)")
+            elif member.link is None and self.dialable and now >= member.dial_at:
+                member.dial_at = now + _BETWEEN_DIALS
+                self._outbox.append(Dial(member.join.instance, member.address(member.lead_addr), member.join.echo_port))
+
+    def _hang_up(self, link: int, forget: bool = True) -> None:
+        self._outbox.append(Close(link))
+        self.closed(link, forget)
+
+    def _drop(self, member: Member, why: str) -> None:
+        member.lost = why
+        if self.attempt and self.is_training(member):  # a launcher that was only paused reads this when it wakes
+            self._outbox.tell([member], m.Stop(self.attempt.number, 0, why, node_lost(member.host, member.seat, why)))
+        del self._members[member.join.instance]
+        if member.join.node_rank is not None and self._ranks.get(member.join.node_rank) is member:
+            del self._ranks[member.join.node_rank]
+        if member.link is not None:
+            self._hang_up(member.link, forget=False)
+
+    def _refuse(self, member: Member, outcome: Outcome) -> None:
+        self._outbox.tell([member], m.Verdict(outcome))
+        if member.link is not None:
+            self._hang_up(member.link)
+        if outcome.cause:
+            self.warn(outcome.cause.adding(f"{member.host} was refused; the job goes on without it"))
