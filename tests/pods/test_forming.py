@@ -74,7 +74,8 @@ def test_a_node_replaced_while_the_job_forms_is_no_duplicate(lab, node, touch, r
 
 SERVER = """
 import socket, sys
-server = socket.create_server(("", 23456)); print("listening", flush=True); held = []
+server = socket.create_server(("", 23456), family=socket.AF_INET6, dualstack_ipv6=True)
+print("listening", flush=True); held = []
 while True:
     peer = server.accept()[0]; held.append(peer)
     if sys.argv[1] != "silent": peer.recv(999); peer.sendall(sys.argv[1].encode()); peer.close()
@@ -148,13 +149,11 @@ def test_a_broken_path_is_named_on_every_node_until_it_clears(make_lab, node, to
 
 def test_nat(lab, node):
     master, worker = lab.job_pods(2)
-    worker.sh("ip", "addr", "add", "192.168.50.2/32", "dev", "lo")
-    worker.sh("ip", "route", "add", master.address, "dev", "eth0", "src", "192.168.50.2")
-    nat = (
-        "table ip n {\nchain c {\ntype nat hook postrouting priority 100\noif eth0 snat to"
-        f" {worker.address}\n}}\n}}\n"
-    )
-    worker.sh("nft", "-f", "-", input=nat)
+    family, private = ("ip6", "fd00:50::2") if ":" in worker.address else ("ip", "192.168.50.2")
+    worker.sh("ip", "addr", "add", private, "dev", "lo", "nodad")
+    worker.sh("ip", "route", "add", master.address, "dev", "eth0", "src", private)
+    chain = f"type nat hook postrouting priority 100\noif eth0 meta l4proto tcp snat to {worker.address}"
+    worker.sh("nft", "-f", "-", input=f"table {family} n {{\nchain c {{\n{chain}\n}}\n}}\n")
     for one in [node(master, 0, 2, "--join-timeout=10"), node(worker, 1, 2)]:
         one.fails(200, "peer-unreachable", "cannot connect to node 1", "NAT")
 

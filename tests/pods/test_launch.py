@@ -92,9 +92,18 @@ def test_per_node_across_pods(lab, script):
 @pytest.mark.parametrize("own_entry", ["127.0.1.1", "10.77.9.9", "fd00:99::5", None])
 def test_a_host_name_that_would_mislead_gloo_is_repaired(lab, script, own_entry):
     odd, sound = lab.pod("bert-master-0", published=False, own_entry=own_entry), lab.pod("bert-worker-0")
-    odd.sh("ip", "addr", "add", "fd00:99::5/64", "dev", "eth0", "nodad")
     nodes = lab.job(2, script(scripts.SUM, scripts.GROUP), pods=[odd, sound], MASTER_ADDR=odd.address)
     assert ["set GLOO_SOCKET_IFNAME=eth0" in node.succeeds().err for node in nodes] == [True, False]
+
+
+@pytest.mark.parametrize("ipv6", [False, True], ids=["met-by-ipv4", "met-by-ipv6"])
+def test_dual_stack_host_names_of_unlike_families_are_repaired(make_lab, script, ipv6):
+    lab, other = make_lab(ipv6=ipv6), "10.99.0.{}" if ipv6 else "fd00:99::{}"
+    pods = [lab.pod("bert-master-0", published=False, own_entry=other.format(1)), lab.pod("bert-worker-0")]
+    for number, pod in enumerate(pods, 1):
+        pod.sh("ip", "addr", "add", other.format(number) + "/24", "dev", "eth0", "nodad")
+    nodes = lab.job(2, script(scripts.SUM, scripts.GROUP), pods=pods, MASTER_ADDR=pods[0].address)
+    assert ["of the other IP family" in node.succeeds().err for node in nodes] == [not ipv6, ipv6]
 
 
 def test_the_users_interface_wins(lab, script):

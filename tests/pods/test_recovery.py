@@ -1,13 +1,16 @@
 """Restarts and elastic jobs."""
 
 import re
+import shutil
 import signal
 
 import pytest
 
+from ptlaunch.model import phrases
+from tests.conftest import unavailable
 from tests.lab import scripts
 from tests.lab.pods import elastic, pytorchjob
-from tests.lab.processes import ROOT, is_gone, until
+from tests.lab.processes import ROOT, environment, is_gone, until
 
 
 def endings(node):
@@ -239,6 +242,17 @@ def test_torchruns_own_rendezvous_gets_the_settings_that_make_it_work(lab, scrip
     nodes.append(pods[1].run("ptlaunch", *options, **elastic("1:2")))
     until(lambda: all(re.search(r"rank \d of 2\nstep", node.out) for node in nodes), lambda: repr(nodes))
     finish(nodes)
+
+
+def test_etcd_keeps_torchruns_rendezvous_and_may_come_late(lab, script):
+    if not shutil.which("etcd", path=environment({})["PATH"]):
+        unavailable("this needs etcd, 3.5 or older")
+    options = ("--nnodes=2", "--rdzv-backend=etcd-v2", "--rdzv-endpoint=etcd", script(scripts.SUM, scripts.GROUP))
+    server, nodes = lab.pod("etcd"), [lab.pod(name, published=False).run("ptlaunch", *options) for name in "ab"]
+    nodes[0].says(r"warning\[master-refused\].*etcd:2379")
+    url = f"http://{phrases.endpoint(server.address, 2379)}"
+    server.run("etcd", "--enable-v2", f"--listen-client-urls={url}", f"--advertise-client-urls={url}")
+    assert sorted(node.succeeds(quietly=False).out for node in nodes) == ["sum 2 on rank 0\n", "sum 2 on rank 1\n"]
 
 
 def test_members_that_gave_up_on_a_frozen_lead_form_again_for_free(join, finish):
