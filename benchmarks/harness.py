@@ -38,6 +38,15 @@ def first_step(nodes, since, world, limit=90):
     return float("inf")
 
 
+def all_reduce_times(job, spans):
+    """Microseconds for one all-reduce, in each span of time."""
+    loops = [tuple(map(float, row)) for row in re.findall(r"^loop (\S+) (\S+) (\d+)\n", job.out, re.MULTILINE)]
+    return [
+        statistics.mean((end - start) / count * 1e6 for start, end, count in loops if since < (start + end) / 2 < until)
+        for since, until in spans
+    ]
+
+
 def spread(values, digits=2):
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 

@@ -1,15 +1,12 @@
 """Start, restart, step time and footprint, against torchrun: `python -m benchmarks.startup [REPEATS] [PART...]`."""
 
 import os
-import re
 import shutil
-import signal
-import statistics
 import subprocess
 import sys
 import time
 
-from benchmarks import harness
+from benchmarks import harness, probe
 from benchmarks.harness import WORKER, compare, first_step
 
 LAUNCHERS = {"torchrun": ["torchrun"], "ptlaunch": ["ptlaunch"], "ptlaunch --warm": ["ptlaunch", "--warm"]}
@@ -48,48 +45,13 @@ def crash(launcher):
         return first_step(nodes, time.monotonic(), 2, limit=45)
 
 
-def loops(job, since, until):
-    found = [(float(a), float(b)) for a, b in re.findall(r"^loop (\S+) (\S+)\n", job.out, re.MULTILINE)]
-    return statistics.mean((b - a) / 200 * 1e6 for a, b in found if since < a and b < until)
-
-
 def step_time(launcher):
     with harness.lab() as lab:
         job = solo(lab, launcher, 2, "all-reduce")
-        job.says("^loop", 3)
+        job.says("^loop", 30)
         since = time.monotonic()
         time.sleep(5)
-        return loops(job, since, time.monotonic())
-
-
-def thread_seconds(pid, thread):
-    with open(f"/proc/{pid}/task/{thread}/schedstat") as counters:
-        return int(counters.read().split()[0]) / 1e9
-
-
-def probe_cost(windows=40):
-    """A stopped launcher asks the probes nothing, so one job can be compared with itself, window by window."""
-    with harness.lab() as lab:
-        job = solo(lab, ["ptlaunch", "--node-timeout=1h"], 2, "all-reduce")
-        job.says("^loop", 3)
-        worker = next(
-            p
-            for p in job.main.children()
-            if p.cmdline()[-2:] == [str(WORKER), "all-reduce"] and "-S" not in p.cmdline()
-        )
-        probe = sorted(thread.id for thread in worker.threads())[1]  # the first thread after the main one
-        spans, before = [], thread_seconds(worker.pid, probe)
-        for window in range(2 * windows):
-            job.signal(signal.SIGSTOP if window % 2 else signal.SIGCONT)
-            since = time.monotonic()
-            time.sleep(1)
-            spans.append((since, time.monotonic()))
-        share = (thread_seconds(worker.pid, probe) - before) / windows
-        times = [loops(job, *span) for span in spans]
-    ratios = [probed / quiet for probed, quiet in zip(times[::2], times[1::2], strict=True)]
-    error = statistics.stdev(ratios) / len(ratios) ** 0.5
-    print(f"\nAll-reduce time, probed against not, in {windows} pairs: {statistics.mean(ratios):.3f} +- {error:.3f}")
-    print(f"The probe's thread runs for {share:.3%} of the time")
+        return harness.all_reduce_times(job, [(since, time.monotonic())])[0]
 
 
 def footprint(workers):
@@ -126,7 +88,7 @@ def main(repeats="5", *chosen):
         "late": lambda: compare("A late master's arrival to the first step, s", late_master, LAUNCHERS, n),
         "crash": lambda: compare("Worker crash to next step, 2 nodes, s", crash, LAUNCHERS, n),
         "step": lambda: compare("One all-reduce in a tight loop, us", step_time, LAUNCHERS, n),
-        "probe": probe_cost,
+        "probe": probe.cost,
         "footprint": lambda: [footprint(workers) for workers in (2, 8)],
     }
     for name in chosen or parts:

@@ -13,10 +13,10 @@ if sys.argv[1] == "all-reduce":
     tensor = torch.zeros(256)
     while True:
         began = time.monotonic()
-        for _ in range(200):
+        for _ in range(20):
             dist.all_reduce(tensor)
         if dist.get_rank() == 0:
-            os.write(1, f"loop {began} {time.monotonic()}\n".encode())
+            os.write(1, f"loop {began} {time.monotonic()} 20\n".encode())
 
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -1,0 +1,51 @@
+"""What the probe costs a tight all-reduce loop.
+
+Its real cost is far below a machine's noise, so this plays the launcher and asks it many times more often than
+ptlaunch does, in every other window of one job.
+"""
+
+import contextlib
+import socket
+import statistics
+import time
+
+from benchmarks import harness
+from ptlaunch.agent.probes import BOOT_FOLDER
+from ptlaunch.probe.reporter import RUN_DIR, SLOT
+
+TIMES_AS_OFTEN = 50
+WINDOW = 0.4
+
+
+def window(lines, asking):
+    since = time.monotonic()
+    for _ in range(int(WINDOW * TIMES_AS_OFTEN)):
+        if asking:
+            for line in lines:
+                line.write(b"p")
+                line.flush()
+            for line in lines:
+                assert b'"phase"' in line.readline()
+        time.sleep(1 / TIMES_AS_OFTEN)
+    return since, time.monotonic()
+
+
+def cost(pairs=200):
+    with harness.lab() as lab, socket.socket(socket.AF_UNIX) as server, contextlib.ExitStack() as stack:
+        server.bind(str(lab.folder / "probe"))
+        server.listen()
+        server.settimeout(60)
+        probed = ["env", f"PYTHONPATH={BOOT_FOLDER}", f"{RUN_DIR}={lab.folder}", f"{SLOT}=0", "python"]
+        argv = ["torchrun", "--nproc-per-node=2", "--no-python", *probed, harness.WORKER, "all-reduce"]
+        job = lab.pod("solo").run(*argv, OMP_NUM_THREADS=1)
+        lines = [stack.enter_context(stack.enter_context(server.accept()[0]).makefile("rwb")) for _ in range(2)]
+        for line in lines:
+            line.readline()  # its greeting
+        job.says("^loop", 30)
+        spans = [window(lines, asking) for _ in range(pairs) for asking in (True, False)]
+        times = harness.all_reduce_times(job, spans)
+    rate = pairs * WINDOW * TIMES_AS_OFTEN / sum(until - since for since, until in spans[::2])
+    extra = [asked / quiet - 1 for asked, quiet in zip(times[::2], times[1::2], strict=True)]
+    mean, error = statistics.mean(extra), statistics.stdev(extra) / pairs**0.5
+    print(f"\nAsking each probe {rate:.0f} times a second slows the loop by {mean:.1%} +- {error:.1%} ({pairs} pairs)")
+    print(f"ptlaunch asks once a second, which makes {mean / rate:.2%} +- {error / rate:.2%}")
