@@ -85,7 +85,10 @@ def main(result_file: str) -> None:
     nodes = gathered(node)
     leaders = [nodes.index(number) for number in sorted(set(nodes))]
     own = {"rank": rank, "node_rank": node, "host": socket.gethostname()}
-    ranks = gathered(own | {"compute": _compute_speed(device), "link": _link_speed(leaders, large, device)})
+    # The better of two rounds, so that a passing load does not make a node look slow.
+    rounds = [(_compute_speed(device), _link_speed(leaders, large, device) or 0) for _ in range(2)]
+    compute, link = map(max, zip(*rounds, strict=True))
+    ranks = gathered(own | {"compute": compute, "link": link or None})
     with open(f"{result_file}.{rank}", "w") as file:
         json.dump({"backend": dist.get_backend(), "latency": latency, "bandwidth": bandwidth, "ranks": ranks}, file)
     os.replace(file.name, result_file)

@@ -134,7 +134,8 @@ async def of_foreign_jobs(found: Sequence[tuple[ForeignProcess, Meeting]], claim
             jobs.setdefault((meeting.addr, meeting.port), []).append((process, meeting))
 
     async def look(process: ForeignProcess, meeting: Meeting) -> Check:
-        where = f"of {meeting.size}, meeting at {phrases.endpoint(meeting.addr, meeting.port)}"
+        place = f"at {phrases.endpoint(meeting.addr, meeting.port)}" if meeting.port else "on this node"
+        where = f"of {meeting.size}, meeting {place}"
         if process.kind == "torchrun":
             detail = f"torchrun, node {'?' if meeting.rank is None else meeting.rank} {where}"
             forming = process.pid not in parents and not any(

@@ -17,7 +17,7 @@ from ptlaunch.agent.runner import Runner
 from ptlaunch.agent.starter import Starter
 from ptlaunch.agent.worker import Worker
 from ptlaunch.diagnosis import deaths
-from ptlaunch.host import cgroups, processes
+from ptlaunch.host import cgroups
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.plan import Plan, Seat
@@ -114,21 +114,13 @@ class Crew:
             if not self.workers:
                 self._services.spawn(self._runner.kill())
             for worker in self.workers:
-                self._signal(worker, number)
+                worker.stop(number)
         if not grace:
             self._stopped_at = -math.inf
         self.tick()
 
     def pass_on(self, number: int) -> None:
-        """A rank that has no handler is skipped, since the signal would kill it."""
-        skipped = []
-        for worker in (worker for worker in self.workers if worker.alive and worker.pid):
-            for pid in worker.targets():
-                if processes.catches(pid, number) is False:
-                    skipped.append(worker.rank)
-                else:
-                    send_signal(pid, number)
-        if skipped:
+        if skipped := [w.rank for w in self.workers if w.alive and w.pid and not w.pass_on(number)]:
             name = exits.signal_name(number)
             self._services.console.say(
                 f"{name} was not passed to {phrases.numbered('rank', skipped)}, for want of a handler"
@@ -141,6 +133,8 @@ class Crew:
             for worker in self.workers:
                 worker.ask()
         for worker in (worker for worker in self.workers if worker.alive):
+            if worker.hold:
+                worker.hold.release_if_done()
             doomed = worker.phase == "failed" and not worker.signalled
             if doomed and (self._kill_at is not None or now > (worker.exiting_since or now) + _SLOW_EXIT):
                 self._record(worker, exits.FAILED)
@@ -164,7 +158,9 @@ class Crew:
         await self._runner.kill()
         services, sessions = self._services, [worker.pid for worker in self.workers if worker.pid]
         template = services.starter.template
-        await leftovers.sweep(sessions, services.run_dir, [template.pid] if template else [])
+        ended = await leftovers.sweep(sessions, services.run_dir, [template.pid] if template else [])
+        if ended and all(worker.status == 0 and not worker.signalled for worker in self.workers):
+            services.console.say(f"ended what the workers left running: {phrases.listing(ended)}")
         if not services.starter.children.adopts_orphans:
             for session in sessions:
                 send_signal(session, signal.SIGKILL, group=True)
@@ -253,6 +249,8 @@ class Crew:
         self._judged.add(worker)
         if worker.status and not worker.signalled and worker not in self._killed:
             self._record(worker, worker.status)
+        elif worker.raised and worker.sample.phase != "starting" and not (worker.status or self.stopping):
+            self._services.console.show(deaths.swallowed(worker.view(), worker.raised))
         if self._plan.own_rendezvous and not self.stopping and (self._restarts_itself or not self._failures):
             worker.stand_in.release(exits.of_status(worker.status))
         self._on_change()
@@ -287,19 +285,11 @@ class Crew:
 
     def _torchrun_stops(self, worker: Worker) -> None:
         if self._plan.own_rendezvous:
-            self._signal(worker, signal.SIGTERM)
+            worker.stop(signal.SIGTERM)
 
     def _abandoned(self, worker: Worker) -> None:
         if worker.alive and not self._closing:
             send_signal(worker.pid, signal.SIGKILL, group=True)
-
-    def _signal(self, worker: Worker, number: int) -> None:
-        """A worker that is already on its way out keeps its own exit status, which may be the cause."""
-        if worker.alive and worker.pid and not (worker.signalled or worker.leaving):
-            worker.signalled = True
-            for pid in worker.targets():
-                send_signal(pid, number)
-                send_signal(pid, signal.SIGCONT)
 
     def _last_kill(self) -> float:
         """A worker that raised may be saving its state or flushing its logs, so it gets the whole time-out."""

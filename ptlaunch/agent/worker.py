@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import signal
 from dataclasses import replace
 
 from ptlaunch.host import processes
@@ -23,7 +24,7 @@ from ptlaunch.model.ranks import (
 )
 from ptlaunch.probe.reporter import STACK_SIGNAL
 from ptlaunch.rollcall.timing import within
-from ptlaunch.supervisor import leftovers
+from ptlaunch.supervisor import wrappers
 from ptlaunch.supervisor.children import send_signal
 from ptlaunch.supervisor.handover import StandIn
 
@@ -51,7 +52,7 @@ class Worker:
         )
         self.pid = 0
         self.status: int | None = None
-        self.signalled = False
+        self.hold: wrappers.Hold | None = None
         self.last_wait = 0.0
         """How long it had stood waiting when it ended."""
         self.python_pid: int | None = None
@@ -73,6 +74,10 @@ class Worker:
     @property
     def alive(self) -> bool:
         return self.status is None
+
+    @property
+    def signalled(self) -> bool:
+        return self.hold is not None
 
     @property
     def phase(self) -> Phase:
@@ -157,9 +162,30 @@ class Worker:
             if not line.is_closing() and not line.transport.get_write_buffer_size():
                 line.write(request)
 
-    def targets(self) -> list[int]:
+    def stop(self, number: int) -> None:
+        """A worker that is already on its way out keeps its own exit status, which may be the cause."""
+        if self.alive and self.pid and not (self.signalled or self.leaving):
+            targets = self._targets()
+            self.hold = wrappers.Hold(targets, self.pid, number)
+            for pid in targets:
+                send_signal(pid, number)
+                send_signal(pid, signal.SIGCONT)
+
+    def pass_on(self, number: int) -> bool:
+        """To the script, or else to a wrapper that traps it. False if neither has a handler, so that it would kill."""
+        targets = self._targets()
+        takers = [pid for pid in targets if processes.catches(pid, number) is not False]
+        if not takers:
+            # With a trap on EXIT, bash catches every fatal signal only to die of it. Nobody traps SIGVTALRM.
+            shells = wrappers.shells_above(targets, self.pid)
+            takers = [x for x in shells if processes.catches(x, number) and not processes.catches(x, signal.SIGVTALRM)]
+        for pid in takers:
+            send_signal(pid, number)
+        return bool(takers)
+
+    def _targets(self) -> list[int]:
         """Where a signal for this rank goes: the script itself, and neither its wrapper nor its children."""
-        return self._candidates() or leftovers.pythons_under_shell(self.pid) or [self.pid]
+        return self._candidates() or wrappers.pythons_under(self.pid) or [self.pid]
 
     def view(self) -> RankView:
         calls = (*self.sample.inits, *self.child_inits.values())

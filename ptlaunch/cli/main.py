@@ -13,16 +13,15 @@ import click
 from ptlaunch import __version__
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, LaunchError
+from ptlaunch.model.settings import COMMANDS
 from ptlaunch.report.console import Console
-
-_COMMANDS = ("run", "plan", "doctor", "status", "stacks", "explain")
 
 
 def _dispatch(args: Sequence[str], console: Console) -> int:
     if list(args) == ["--version"]:
         print(f"ptlaunch {__version__}")
         return exits.OK
-    name, rest = (args[0], args[1:]) if args and args[0] in _COMMANDS else ("run", args)
+    name, rest = (args[0], args[1:]) if args and args[0] in COMMANDS else ("run", args)
     if name == "stacks":
         return int(importlib.import_module("ptlaunch.cli.status").main(rest, console, stacks=True))
     return int(importlib.import_module(f"ptlaunch.cli.{name}").main(rest, console))

@@ -31,7 +31,7 @@ def job_command(name: str, summary: str, *extra: click.Option) -> click.Command:
     declared = [
         click.Option(
             [spelling(key), *filter(None, [option.short])],
-            is_flag=option.metavar is None,
+            is_flag=None if option.metavar else True,  # to click, False means that the value is optional
             metavar=option.metavar,
             help=help_text(key),
             type=click.UNPROCESSED if option.metavar else None,

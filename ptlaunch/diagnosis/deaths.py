@@ -1,5 +1,6 @@
 """Why one worker ended."""
 
+import re
 import signal
 from dataclasses import dataclass, replace
 
@@ -38,12 +39,17 @@ def explain(death: Death) -> Failure:
     call = death.exit_call if death.exit_call and death.exit_call.code == death.status else None
     if death.nested:
         return nested_launcher(view)
-    if death.raised and number != signal.SIGKILL:
+    if death.raised and death.wrapped and number is None and code != exits.FAILED:
+        # That is not Python's code, so the wrapper may have tolerated the exception and failed at something else.
+        finding, weight = _exit_after(death, code, "a Python program that it ran raised", death.raised)
+    elif death.raised and number != signal.SIGKILL:
         finding, weight = _exception(death, death.raised)
     elif number is not None and not call:
         finding, weight = _signal(death, number)
+    elif call and call.handling:
+        finding, weight = _exit_after(death, code, "catching", call.handling)
     else:
-        finding, weight = _exit(death, code, call)
+        finding, weight = _exit(view, code, users_frame(call.frames) if call else None), "maybe"
     return Failure(Outcome(code, _placed(finding, view)), weight)
 
 
@@ -54,6 +60,13 @@ def nested_launcher(view: RankView) -> Failure:
         "let the wrapper script run `python train.py` instead, or add --per-node to run it once per node",
     )
     return Failure(Outcome(exits.CONFIG, _placed(finding, view)), "cause")
+
+
+def swallowed(view: RankView, raised: Raised) -> Finding:
+    message = f"{view.label} raised {raised.summary}, but its wrapper exited with code 0"
+    hint = "let the wrapper exit with the script's code: `set -e -o pipefail`, or `exec python ...`"
+    at = (f"at {frame}",) if (frame := users_frame(raised.frames)) else ()
+    return _placed(Finding("worker-exception", message, hint, at, "warning"), view)
 
 
 def torchrun_ended(status: int, node_rank: int, host: str, started_workers: bool, new_oom_kills: int) -> Failure:
@@ -72,36 +85,33 @@ def _placed(finding: Finding, view: RankView) -> Finding:
     return replace(finding, rank=view.rank, node_rank=view.node_rank, host=view.host)
 
 
-def _exit(death: Death, code: int, call: ExitCall | None) -> tuple[Finding, Weight]:
-    view = death.view
+def _exit(view: RankView, code: int, frame: Frame | None = None) -> Finding:
     message, hint = f"{view.label} exited with code {code}", f"what it printed last is in the log of {view.host}"
-    if not (call and call.handling):
-        frame = users_frame(call.frames) if call else None
-        return Finding("worker-exit", message, hint, (f"at {frame}",) if frame else ()), "maybe"
-    finding, weight = _exception(death, call.handling)
-    if finding.code == "worker-exception":
-        message += f" after catching {_summary(call.handling)}"
-        finding = Finding("worker-exit", message, finding.hint if weight == "symptom" else hint, finding.evidence)
-    return finding, weight
+    return Finding("worker-exit", message, hint, (f"at {frame}",) if frame else ())
 
 
-def _lines(raised: Raised) -> list[str]:
-    """The codec has escaped the line breaks."""
-    return raised.message.strip().split("\\n")
+def _exit_after(death: Death, code: int, how: str, raised: Raised) -> tuple[Finding, Weight]:
+    finding, weight = _exception(death, raised)
+    if finding.code != "worker-exception":
+        return finding, weight
+    plain = _exit(death.view, code)
+    hint = finding.hint if weight == "symptom" else plain.hint
+    return Finding(plain.code, f"{plain.message} after {how} {raised.summary}", hint, finding.evidence), weight
 
 
-def _summary(raised: Raised) -> str:
-    first = _lines(raised)[0]
-    return phrases.printable(raised.type.rpartition(".")[2] + (f": {first}" if first else ""), 400)
+def _failed_elsewhere(raised: Raised, rank: int) -> bool:
+    """torch.distributed.checkpoint raises on every rank, and lists those that failed."""
+    listed = re.match(r"CheckpointException ranks:\D*([\d, ]+)\]", raised.message)
+    return bool(listed and str(rank) not in listed[1].split(", "))
 
 
 def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
-    view, lines, summary = death.view, _lines(raised), _summary(raised)
+    view, lines, summary = death.view, raised.lines, raised.summary
     evidence = [f"at {frame}"] if (frame := users_frame(raised.frames)) else []
     if len(lines) > 1 and "Traceback" in raised.message:  # a DataLoader worker's error ends with the original
         evidence += [line.strip() for line in lines if line.strip()][-1:]
     texts = (f"{raised.type}: {raised.message}", *raised.chain)
-    signature = next(filter(None, map(signatures.recognise, texts)), None)
+    signature = next(filter(None, map(signatures.of_exception, texts)), None)
     loader_died = any("DataLoader worker" in text and ("killed" in text.lower() or "exited" in text) for text in texts)
     if loader_died and death.new_oom_kills:
         return _oom_kill(death, f"a DataLoader worker of {view.label}"), "cause"
@@ -115,7 +125,7 @@ def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
     if raised.type.endswith("ProcessRaisedException") and view.world_size > 1 and not view.sample.groups:
         hint += "; the script spawns processes, and if they are its workers it needs --per-node"
     finding = Finding("worker-exception", f"{view.label} raised {summary}", hint, tuple(evidence))
-    return finding, "symptom" if signature else "cause"
+    return finding, "symptom" if signature or _failed_elsewhere(raised, view.rank) else "cause"
 
 
 def _signal(death: Death, number: int) -> tuple[Finding, Weight]:

@@ -23,6 +23,8 @@ _DEATH_SIGNAL = re.compile(r"Received (?:Signals\.)?(\w+) death signal")
 _OWN_VERDICT = re.compile(r"ptlaunch: error\[([a-z-]+)\]: (.*)")
 _UNRESOLVED = re.compile(r"network addresses of \((\S+), \d+\) cannot be retrieved \(gai error")
 _TORCHRUNS_OWN = ("ChildFailedError", "SignalException")
+_ABOUT_OTHERS = ("collective-stalled", "init-stalled", "node-lost")
+"""Verdicts that the log of the node in question may improve on."""
 _MOST_FRAMES = 100
 
 
@@ -99,7 +101,7 @@ def _take(pod: _Pod, rank: int | None, text: str, number: int) -> None:
         stream.frames = [Frame(frame[1], int(frame[2]), frame[3]), *stream.frames[:_MOST_FRAMES]]
     elif stream.frames and (error := _EXCEPTION.fullmatch(text)):
         if not error[1].endswith(_TORCHRUNS_OWN):
-            signature = signatures.recognise(text) or (stream.signature if stream.chained else None)
+            signature = signatures.of_exception(text) or (stream.signature if stream.chained else None)
             stream.raised, stream.where, stream.signature, stream.line = (
                 text,
                 users_frame(tuple(stream.frames)),
@@ -131,7 +133,7 @@ def _symptom(pod: _Pod) -> signatures.Signature | None:
 def _cause(pod: _Pod) -> tuple[int, Finding] | None:
     """The lower the number, the surer."""
     if pod.verdict:
-        return 0, pod.verdict
+        return 4 if pod.verdict.code in _ABOUT_OTHERS else 0, pod.verdict
     code = pod.failed[0] if pod.failed else None
 
     def finding(name: str, rank: int | None, what: str, hint: str, *evidence: str) -> Finding:

@@ -137,3 +137,10 @@ _COMPILED = [(re.compile(signature.pattern), signature) for signature in SIGNATU
 
 def recognise(text: str) -> Signature | None:
     return next((signature for pattern, signature in _COMPILED if pattern.search(text)), None)
+
+
+def of_exception(text: str) -> Signature | None:
+    """For `Type: message`. An HTTP or storage client's words can be the same as those of a symptom."""
+    signature = recognise(text)
+    from_torch = re.match(r"RuntimeError|torch\.|Dist\w+Error|Rendezvous", text)
+    return signature if signature and (signature.code or from_torch) else None

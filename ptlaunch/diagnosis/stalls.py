@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ptlaunch.diagnosis import signatures
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import RankView
+from ptlaunch.model.ranks import RankView, users_frame
 
 _MOST_PLACES = 5
 _STACKS = "`ptlaunch stacks` shows every rank's stack"
@@ -17,8 +18,33 @@ def explain(ranks: Sequence[RankView], waited: float | None) -> Finding | None:
     in_init = [view for view in ranks if view.phase == "init_process_group" and not view.condition]
     in_collective = [view for view in ranks if view.phase == "collective" and not view.condition]
     if in_init:
-        return _init_stalled(ranks, in_init, waited)
-    return _collective_stalled(ranks, in_collective, waited) if in_collective else None
+        return _with_exceptions(_init_stalled(ranks, in_init, waited), ranks)
+    return _with_exceptions(_collective_stalled(ranks, in_collective, waited), ranks) if in_collective else None
+
+
+def _with_exceptions(finding: Finding, ranks: Sequence[RankView]) -> Finding:
+    """A rank that hangs in its `finally` block has not yet printed what sent it there."""
+    handlers = [
+        (view, raised)
+        for view in ranks
+        if (raised := view.sample.handling)
+        and any(frame.is_users for frame in raised.frames)
+        and not ((known := signatures.of_exception(f"{raised.type}: {raised.message}")) and known.code is None)
+    ]
+    if len(handlers) in (0, len(ranks)):
+        return finding
+    view, raised = handlers[0]
+    return replace(
+        finding,
+        evidence=(
+            f"{view.label} is handling {raised.summary}, raised at {users_frame(raised.frames)}",
+            *finding.evidence,
+        ),
+        hint="start with that exception; a `finally` block on one rank should neither linger nor call a collective",
+        rank=view.rank,
+        node_rank=view.node_rank,
+        host=view.host,
+    )
 
 
 def _headline(ranks: Sequence[RankView], waiting: Sequence[RankView], waited: float | None, call: str) -> str:
@@ -56,8 +82,10 @@ def _collective_stalled(ranks: Sequence[RankView], waiting: Sequence[RankView], 
     # Among equals, the call that is furthest on is the one that waits.
     majority = max(by_call.values(), key=lambda views: (len(views), sum(g.started for g in views[0].sample.groups)))
     unseen = [rank for rank in _unseen(ranks) if needed is None or rank in needed]
-    hint = f"if that is meant (a checkpoint, an evaluation), ignore this; if not, {_STACKS}"
-    if waited is None or all(view.phase == "finished" for view in odd):
+    hint = f"if that is meant (a checkpoint, say), raise --stall-report and any --hang-timeout; if not, {_STACKS}"
+    if unseen and not odd:
+        hint = "read the logs of the nodes that cannot be seen from here"
+    elif waited is None or all(view.phase == "finished" for view in odd):
         hint = (
             "every rank must make the same collective calls; look for unequal batch counts and rank-dependent branches"
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.phrases import printable
 
 Phase = Literal["starting", "init_process_group", "running", "collective", "finished", "failed"]
 WAITING_PHASES = ("init_process_group", "collective")
@@ -68,6 +69,15 @@ class Raised:
     chain: tuple[str, ...] = ()
     """The exceptions that led to this one."""
 
+    @property
+    def lines(self) -> list[str]:
+        return self.message.strip().split("\\n")  # the codec has escaped the line breaks
+
+    @property
+    def summary(self) -> str:
+        first = self.lines[0]
+        return printable(self.type.rpartition(".")[2] + (f": {first}" if first else ""), 400)
+
 
 @dataclass(frozen=True)
 class ExitCall:
@@ -93,6 +103,8 @@ class Sample:
     inits: tuple[InitCall, ...] = ()
     groups: tuple[Group, ...] = ()
     threads: tuple[Thread, ...] = ()
+    handling: Raised | None = None
+    """The exception whose `except` or `finally` block it is in."""
 
 
 @dataclass(frozen=True)

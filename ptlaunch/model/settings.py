@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from ptlaunch.model import values
 from ptlaunch.model.claims import Claim
 
+COMMANDS = ("run", "plan", "doctor", "status", "stacks", "explain")
 T = TypeVar("T")
 Owner = Literal["ptlaunch", "shared", "torchrun"]
 """Who knows an option: only ptlaunch; both, and ptlaunch acts on it; or torchrun, to which it is passed on."""

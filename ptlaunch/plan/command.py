@@ -1,5 +1,6 @@
 """Reads the user's command. Looking for its files is left to the `Files` that the caller passes."""
 
+import difflib
 import os
 import re
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Literal, Protocol
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.plan import Command
-from ptlaunch.model.settings import Settings
+from ptlaunch.model.settings import COMMANDS, Settings
 
 Launcher = Literal["torchrun", "launch", "ptlaunch"]
 _LAUNCHER_MODULES: dict[str, Launcher] = {
@@ -86,6 +87,8 @@ def check(command: Command, files: Files, hostname: str) -> Outcome | None:
             hint = f"run `chmod +x {program}`, or put its interpreter in front of it"
         else:
             message, code = f"{program} was not found" + ("" if "/" in program else " on PATH"), exits.NOT_FOUND
+            if close := difflib.get_close_matches(program, COMMANDS, 1, 0.8):
+                hint = f"did you mean `ptlaunch {close[0]}`?"
     elif script is not None and not files.exists(script):
         message, code = f"the script {script} was not found", exits.NOT_FOUND
     else:

@@ -49,14 +49,12 @@ def destinations(options: Mapping[str, str], environ: Mapping[str, str]) -> Sett
 
 
 def misspelt_variables(environ: Mapping[str, str]) -> list[Finding]:
-    known = ["TOKEN", "SHIM", *map(str.upper, OPTIONS)]
-    findings = []
-    for name in sorted(
-        name for name in environ if name.upper().startswith("PTLAUNCH_") and name.removeprefix("PTLAUNCH_") not in known
-    ):
-        # Only near misses: Kubernetes injects PTLAUNCH_PORT and the like for a Service of that name.
-        if close := difflib.get_close_matches(name.upper().removeprefix("PTLAUNCH_"), known, 1, 0.85):
-            findings.append(
-                Finding("bad-setting", f"{name} is not a setting", f"did you mean PTLAUNCH_{close[0]}?").as_warning()
-            )
+    options, findings = [name.upper() for name in OPTIONS], []
+    for prefix, known in (("PTLAUNCH_", [*options, "TOKEN", "SHIM"]), ("PET_", options)):
+        for name in sorted(name for name in environ if name.upper().startswith(prefix)):
+            # Only near misses: Kubernetes injects PTLAUNCH_PORT and the like for a Service of that name.
+            close = difflib.get_close_matches(name.upper().removeprefix(prefix), known, 1, 0.85)
+            if close and name != prefix + close[0]:
+                hint = f"did you mean {prefix}{close[0]}?"
+                findings.append(Finding("bad-setting", f"{name} is not a setting", hint).as_warning())
     return findings

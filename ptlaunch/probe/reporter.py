@@ -27,6 +27,7 @@ OWNER = "_PTLAUNCH_OWNER"
 STACK_SIGNAL = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
 """Makes faulthandler write all stacks to a file, which works even while the GIL is held."""
 _CHILD_POLL = 1.0
+_ASLEEP = 0.4
 
 
 def start() -> None:
@@ -88,6 +89,7 @@ class Reporter:
         self._recorder = groups.Recorder()
         self._last_progress: list[int] = []
         self._calls_seen = 0
+        self._main_used = self._main_ran_at = 0.0
         self._exit_words: dict[str, Any] = {}
         self._dump = os.open(
             os.path.join(os.environ[RUN_DIR], f"stack-{self._pid}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
@@ -132,6 +134,7 @@ class Reporter:
         del frames[_thread.get_ident()]  # a cycle through this frame would keep the script's tensors alive
         stack = stacks.of_frame(frames.get(self._main))
         sample = self._sample(stack)
+        sample["handling"] = stacks.describe_origin(stacks.being_handled(self._main))
         if with_threads:
             sample["threads"] = stacks.threads(frames)
         _send(self._line, sample=sample, stack=stacks.describe(stack))
@@ -156,14 +159,23 @@ class Reporter:
         self._last_progress = counts
         for group in progress:
             group["pending"] = group["name"] in pending
+        # An asynchronous operation of gloo's holds up only a rank that sleeps on it. NCCL's, which have no name, spin.
+        waits = (self._main_sleeps() and pending) or None in pending.values()
         return {
-            "phase": "collective" if operation or pending else "running" if self._was_initialised else "starting",
+            "phase": "collective" if operation or waits else "running" if self._was_initialised else "starting",
             "operation": operation or next(iter(pending.values()), None),
             "groups": progress,
             "activity": self._calls_seen + self._recorder.nccl_changes,
             "in_loader": bool(stacks.inside(stack, "torch/utils/data/")),
             "modules": len(sys.modules),
         }
+
+    def _main_sleeps(self) -> bool:
+        with contextlib.suppress(AttributeError, OSError):
+            used = time.clock_gettime(time.pthread_getcpuclockid(self._main))
+            if used != self._main_used:
+                self._main_used, self._main_ran_at = used, time.monotonic()
+        return time.monotonic() > self._main_ran_at + _ASLEEP
 
     def _noting(self, plain_exit: Any) -> Any:
         """Hydra and many scripts catch every exception and exit, and Python keeps no trace of what they caught."""
@@ -191,7 +203,8 @@ class Reporter:
 
     def _scene(self, error: BaseException | None) -> dict[str, Any]:
         stack = stacks.of_traceback(error.__traceback__ if error else None)
-        return {"sample": self._sample(stack), "stack": stacks.describe(stack)}
+        origin = stacks.describe_origin(error.__context__ if error else None)
+        return {"sample": {**self._sample(stack), "handling": origin}, "stack": stacks.describe(stack)}
 
     def _tell_exception(self) -> None:
         if stacks.uncaught() is not None:

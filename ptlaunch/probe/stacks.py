@@ -107,6 +107,25 @@ def describe_exception(error: BaseException) -> dict[str, Any]:
     return {"type": _name(error), "message": _text(error), "frames": frames, "chain": chain}
 
 
+def being_handled(thread: int) -> BaseException | None:
+    if not hasattr(sys, "_current_exceptions"):  # before Python 3.10
+        return None
+    found: Any = sys._current_exceptions().get(thread)  # a triple until 3.12
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found
+    return error
+
+
+def describe_origin(error: BaseException | None) -> dict[str, Any] | None:
+    """The first exception of a chain. Its own `__str__` is not called, since that could wait for a GPU."""
+    for _ in range(8):
+        if error is not None and isinstance(error.__context__, Exception):
+            error = error.__context__
+    if not isinstance(error, Exception):
+        return None
+    message = " ".join(word for word in error.args if isinstance(word, str))
+    return {"type": _name(error), "message": message[:800], "frames": describe(of_traceback(error.__traceback__))}
+
+
 def _name(error: BaseException) -> str:
     kind = type(error)
     return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
@@ -78,9 +77,7 @@ class Watch:
             finding = finding.adding(f"no answer from {phrases.listing(sorted(member.label for member in silent))}")
         if self._overdue(self._settings.hang_timeout):
             limit = f"--hang-timeout ({phrases.seconds(self._settings.hang_timeout or 0)}) ended the attempt"
-            if finding.rank is not None and not self.mismatch:
-                finding = replace(finding, hint="the stacks are above; if the pause is meant, raise --hang-timeout")
-            self.hang = Outcome(exits.HANG, finding.as_error().adding(limit))
+            self.hang = Outcome(exits.HANG, finding.as_error().adding(f"{limit}; the stacks are above"))
             for line in _stack_lines(ranks):
                 self._outbox.tell(self._members, Notice(text=line))
         elif not self.stall:

@@ -10,21 +10,8 @@ import psutil
 
 from ptlaunch.model.plan import RUN_DIR_VARIABLE
 
-_SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
 _STEPS = ((0, 0.2), (signal.SIGTERM, 1.0), (signal.SIGKILL, 2.0))
 """A `tee` at the end of a wrapper's pipe needs a moment to write its last lines."""
-
-
-def pythons_under_shell(pid: int) -> list[int]:
-    """The interpreters that a shell wrapper is waiting for. A shell would not pass a signal on to them."""
-    found = []
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        if os.path.basename(process.exe()) in _SHELLS:
-            for child in process.children():
-                is_python = os.path.basename(child.exe()).startswith("python")
-                found += [child.pid] if is_python else pythons_under_shell(child.pid)
-    return found
 
 
 def _find(sessions: Collection[int], run_dir: str, spare: Collection[int]) -> list[psutil.Process]:
@@ -39,19 +26,23 @@ def _find(sessions: Collection[int], run_dir: str, spare: Collection[int]) -> li
     return found
 
 
-async def sweep(sessions: Collection[int], run_dir: str, spare: Collection[int]) -> None:
-    loop = asyncio.get_running_loop()
+async def sweep(sessions: Collection[int], run_dir: str, spare: Collection[int]) -> list[str]:
+    """Gives those that did not end by themselves."""
+    loop, ended = asyncio.get_running_loop(), {}
     for number, patience in _STEPS:
         deadline = loop.time() + patience
         left = _find(sessions, run_dir, spare)
         for process in left:
             with contextlib.suppress(psutil.Error):
+                if number:
+                    ended[process.pid] = f"{process.name()} ({process.pid})"
                 process.send_signal(number)
         while left and loop.time() < deadline:
             await asyncio.sleep(0.01)
             left = _find(sessions, run_dir, spare)
         if not left:
             break
+    return list(ended.values())
 
 
 def reads_logs(pid: int) -> bool:

@@ -72,8 +72,49 @@ def test_sys_exit_is_placed_and_keeps_the_exception_behind_it(start, script, bod
 def test_an_exception_under_a_wrapper_counts_only_if_the_wrapper_fails(start, script):
     script("raise ValueError('real')")
     tolerated = start("ptlaunch", "--", "sh", "-c", "python job.py; sleep 4")
-    start("ptlaunch", "--", "sh", "-c", "python -c 1/0; python job.py; exit 5").fails(5, "worker-exception", "real")
+    start("ptlaunch", "--", "sh", "-c", "python -c 1/0; python job.py; exit $?").fails(1, "worker-exception", "real")
+    unrelated = start("ptlaunch", "--", "sh", "-c", "python job.py; exit 5")
+    unrelated.fails(5, "worker-exit", "code 5 after a Python program that it ran raised ValueError: real")
     tolerated.succeeds()
+
+
+def test_a_wrapper_that_hides_the_trainings_exception_gets_a_warning(start, script):
+    script("raise ValueError('real')", scripts.GROUP)
+    job = start("ptlaunch", "--", "sh", "-c", "python job.py | cat").succeeds(quietly=False)
+    assert job.warnings == ["worker-exception"] and "pipefail" in job.err
+
+
+def test_a_clients_time_out_is_not_taken_for_a_lost_peer(start, script):
+    body = "dist.barrier()\nif rank: raise ConnectionResetError('Socket Timeout from s3')\ndist.barrier()"
+    job = start("ptlaunch", "--warm", "--nproc-per-node=2", script(body, scripts.GROUP))
+    job.fails(1, "worker-exception", "rank 1", "from s3")
+
+
+def test_a_failed_distributed_checkpoint_names_the_rank_that_could_not_write(start, script):
+    body = """
+        import atexit, torch.distributed.checkpoint as checkpoint
+        atexit.register(touch, str(rank))
+        try: checkpoint.save({"x": x}, checkpoint_id="/dev/null/saved" if rank else "saved")
+        finally: rank and wait_for("0")
+    """
+    job = start("ptlaunch", "--warm", "--nproc-per-node=2", script(body, scripts.GROUP))
+    job.fails(1, "worker-exception", "]: rank 1", "NotADirectoryError")
+
+
+@pytest.mark.parametrize("clean_up", ["dist.destroy_process_group(); time.sleep(600)", "dist.barrier(group)"])
+def test_an_exception_that_is_stuck_in_its_finally_block_is_named(start, script, clean_up):
+    body = f"""
+        group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+        try:
+            if rank: raise ValueError("bad batch")
+            dist.all_reduce(x, group=group)
+        finally:
+            if rank: {clean_up}
+    """
+    path = script(body, scripts.GROUP)
+    job = start("ptlaunch", "--warm", "--nproc-per-node=2", path)
+    job.fails(1, "collective-stalled", f"is handling ValueError: bad batch, raised at {scripts.line_of(path, 'raise')}")
+    assert job.report["cause"]["rank"] == 1
 
 
 def test_without_the_probe_an_exception_is_an_exit_code(start, script):

@@ -87,6 +87,8 @@ def test_old_scripts_get_their_local_rank_argument(start, script, typed, flag):
         ("--nproc-per-nod3 2 job.py", "--nproc-per-node"),
         ("--join-timeout soon job.py", "--join-timeout='soon'"),
         ("--node-rank= job.py", "--node-rank=''"),
+        ("--max-restarts -1 job.py", "--max-restarts='-1'"),
+        ("--nnodes", "requires an argument"),
         ("--tee 7 job.py", "--tee='7'"),
         ("-- torchrun --nnodes 1", "names no script"),
         ("", "no command"),
@@ -94,6 +96,10 @@ def test_old_scripts_get_their_local_rank_argument(start, script, typed, flag):
 )
 def test_bad_usage(start, typed, text):
     start("ptlaunch", *typed.split()).fails(2, "bad-setting", text)
+
+
+def test_a_misspelt_command_gets_a_suggestion(start):
+    start("ptlaunch", "statsu").fails(127, "command-not-found", "did you mean `ptlaunch status`?")
 
 
 def test_a_bad_variable_is_reported_too(start):

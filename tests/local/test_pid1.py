@@ -61,7 +61,7 @@ def test_sigterm_reaches_the_script_under_a_shell_wrapper(start, script, probe):
     job.says("^up")
     job.signal(signal.SIGTERM)
     job.fails(143, "terminated")
-    assert job.out.splitlines() == ["up", "saved", "wrapper goes on"]
+    assert job.out.splitlines() == ["up", "saved"]
 
 
 def test_what_ignores_sigterm_is_killed(start, script):

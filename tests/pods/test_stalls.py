@@ -123,6 +123,12 @@ def test_a_wait_inside_ddps_backward_pass_and_its_end(lab, script, touch):
     assert [node.wait() for node in nodes] == [0, 0]
 
 
+def test_a_fixed_port_works_once_it_is_the_store_port(lab, script):
+    path = script('os.environ["MASTER_PORT"] = "12355"; dist.init_process_group("gloo")\n' + scripts.SUM, TORCH)
+    for node in lab.job(2, "--store-port=12355", path):
+        assert "sum 2" in node.succeeds().out
+
+
 def test_all_in_one_collective_points_to_the_network(lab, script):
     nodes = lab.job(2, QUICK, script(scripts.LOOP, GROUP))
     nodes[0].says("^step")
@@ -178,6 +184,11 @@ HEALTHY = {
     "permuted-ranks": """
         for n in range(12 * (rank == 1)): time.sleep(0.3); sys.modules[f"slow{n}"] = type(sys)("slow")
         dist.init_process_group("gloo", rank=world - 1 - rank, world_size=world); dist.barrier()
+    """,
+    "overlapped": """
+        dist.init_process_group("gloo"); early = rank == 0 and dist.barrier(async_op=True)
+        for _ in range(70): time.sleep(0.1)
+        (early or dist.barrier(async_op=True)).wait()
     """,
     "never-distributed": "time.sleep(7)",
     "all-computing": 'dist.init_process_group("gloo"); dist.barrier(); time.sleep(7); dist.barrier()',

@@ -135,6 +135,9 @@ def test_without_the_roll_call_the_exit_code_is_still_the_workers(lab, script):
     nodes = lab.job(2, "--no-roll-call", failing(script, 1, "sys.exit(42)"))
     nodes[1].fails(42, "worker-exit", "rank 1")
     nodes[0].fails(1, "collective-stalled", "rank 1 cannot be seen from here")
+    for number, node in enumerate(nodes):
+        (lab.folder / f"{number}.log").write_text(node.err)
+    assert "error[worker-exit]: rank 1" in nodes[0].pod.run("ptlaunch", "explain", "0.log", "1.log").succeeds().out
 
 
 def test_sagemakers_failure_file(lab, script):

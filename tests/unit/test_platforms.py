@@ -202,8 +202,8 @@ def test_standalone_overrides_a_batch_script_without_srun():
 
 
 def test_misspelt_variable_gets_a_suggestion_and_a_service_link_does_not():
-    plan = make_plan({"PTLAUNCH_JOIN_TIMOUT": "5", "PTLAUNCH_PORT": "tcp://192.0.2.1:80"})
-    assert [warning.hint for warning in plan.warnings] == ["did you mean PTLAUNCH_JOIN_TIMEOUT?"]
+    plan = make_plan({"PTLAUNCH_JOIN_TIMOUT": "5", "PTLAUNCH_PORT": "tcp://192.0.2.1:80", "PET_NNODE": "2"})
+    assert [w.hint for w in plan.warnings] == ["did you mean PTLAUNCH_JOIN_TIMEOUT?", "did you mean PET_NNODES?"]
 
 
 def test_slurm_lists():
