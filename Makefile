@@ -17,7 +17,7 @@ demo: $(VENV)/.ready
 	CUDA_VISIBLE_DEVICES=-1 $(BIN)/ptlaunch --nproc-per-node 2 -- python examples/train.py --checkpoint checkpoints/demo.pt
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

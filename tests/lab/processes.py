@@ -37,6 +37,7 @@ def environment(extra):
     kept = {
         name: value for name, value in os.environ.items() if name in ("HOME", "LD_LIBRARY_PATH") or "OPENBLAS" in name
     }
+    kept["OPENBLAS_NUM_THREADS"] = 1  # its threads spin on every import of numpy
     merged = {**kept, "PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin", "CUDA_VISIBLE_DEVICES": "", **extra}
     return {name: str(value) for name, value in merged.items() if value is not None}
 

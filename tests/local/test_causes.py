@@ -86,7 +86,7 @@ def test_a_wrapper_that_hides_the_trainings_exception_gets_a_warning(start, scri
 
 def test_a_clients_time_out_is_not_taken_for_a_lost_peer(start, script):
     body = "dist.barrier()\nif rank: raise ConnectionResetError('Socket Timeout from s3')\ndist.barrier()"
-    job = start("ptlaunch", "--warm", "--nproc-per-node=2", script(body, scripts.GROUP))
+    job = start("ptlaunch", "--nproc-per-node=2", script(body, scripts.GROUP))
     job.fails(1, "worker-exception", "rank 1", "from s3")
 
 

@@ -173,7 +173,7 @@ def test_plan_imports_nothing_heavy(start):
 def test_the_example_trains_and_resumes_to_the_same_loss_as_torchrun(start):
     first = start("ptlaunch", "--nproc-per-node=2", TRAIN, "--steps=20").succeeds()
     assert len([line for line in first.err.splitlines() if line.startswith("ptlaunch")]) <= 3
-    resumed = start("ptlaunch", "--nproc-per-node=2", TRAIN, "--steps=40").succeeds()
+    resumed = start("ptlaunch", "--warm", "--nproc-per-node=2", TRAIN, "--steps=40").succeeds()
     whole = start("torchrun", "--nproc-per-node=2", TRAIN, "--steps=40", "--checkpoint=other.pt").succeeds()
     assert "resuming after step 20" in resumed.out
     assert resumed.says(r"step 40: loss (\S+)") == whole.says(r"step 40: loss (\S+)")

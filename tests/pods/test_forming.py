@@ -1,5 +1,6 @@
 """Every fault before torchrun starts."""
 
+import functools
 import json
 import signal
 import socket
@@ -16,6 +17,12 @@ from tests.lab.processes import until
 def node(script):
     path = script(scripts.HOLD)
     return lambda pod, rank, size, *options, **env: pod.run("ptlaunch", *options, path, **pytorchjob(rank, size) | env)
+
+
+@pytest.fixture
+def light_node(node):
+    """For faults that the roll call settles alone. With --per-node nothing imports torch, which is most of the cost."""
+    return functools.partial(node, PTLAUNCH_PER_NODE=1)
 
 
 def finish(touch, *nodes):
@@ -43,12 +50,12 @@ def test_missing_nodes(lab, node):
         ("extra", {"PTLAUNCH_TOKEN": None}, "bad-token", ["has no PTLAUNCH_TOKEN"]),
     ],
 )
-def test_a_node_that_does_not_belong_is_refused_and_the_rest_go_on(lab, node, touch, name, env, code, texts):
+def test_a_node_that_does_not_belong_is_refused_and_the_rest_go_on(lab, light_node, touch, name, env, code, texts):
     pods, token = lab.job_pods(3), {"PTLAUNCH_TOKEN": "hunter2"}
-    nodes = [node(pods[rank], rank, 3, **token) for rank in (0, 1)]
+    nodes = [light_node(pods[rank], rank, 3, **token) for rank in (0, 1)]
     nodes[0].says("waiting for 1 of 3")
-    node(lab.pod(name), 2, 3, **token | env).fails(78, code, *texts)
-    finish(touch, *nodes, node(pods[2], 2, 3, **token))
+    light_node(lab.pod(name), 2, 3, **token | env).fails(78, code, *texts)
+    finish(touch, *nodes, light_node(pods[2], 2, 3, **token))
     assert all(code in one.warnings and "hunter2" not in one.err for one in nodes)
 
 
@@ -61,14 +68,14 @@ def test_a_newcomer_does_not_disturb_a_running_job(lab, node, touch):
 
 
 @pytest.mark.parametrize("replaced", [0, 1], ids=["lead", "member"])
-def test_a_node_replaced_while_the_job_forms_is_no_duplicate(lab, node, touch, replaced):
+def test_a_node_replaced_while_the_job_forms_is_no_duplicate(lab, light_node, touch, replaced):
     pods = lab.job_pods(3)
-    nodes = [node(pods[rank], rank, 3, "--node-timeout=1h") for rank in (0, 1)]
+    nodes = [light_node(pods[rank], rank, 3, "--node-timeout=1h") for rank in (0, 1)]
     nodes[1].says("waiting for 1 of 3")
     pods[1].unplug() if replaced else pods[0].crash()
-    nodes[replaced] = node(lab.pod(pods[replaced].name), replaced, 3)
+    nodes[replaced] = light_node(lab.pod(pods[replaced].name), replaced, 3)
     nodes[replaced].says("waiting for 1 of 3")
-    finish(touch, *nodes, node(pods[2], 2, 3))
+    finish(touch, *nodes, light_node(pods[2], 2, 3))
     assert not any("duplicate-rank" in one.warnings for one in nodes)
 
 
@@ -92,13 +99,13 @@ while True:
         ("silent", "says nothing"),
     ],
 )
-def test_not_a_lead_is_told_and_retried(lab, node, touch, answer, told):
+def test_not_a_lead_is_told_and_retried(lab, light_node, touch, answer, told):
     master, worker = lab.job_pods(2)
     master.run("python", "-c", SERVER, answer).says("listening")
-    member = node(worker, 1, 2)
+    member = light_node(worker, 1, 2)
     member.says(rf"warning\[not-a-lead\].*\n.*{told}")
     master.crash()
-    finish(touch, node(master, 0, 2), member)
+    finish(touch, light_node(master, 0, 2), member)
 
 
 def test_plain_torchrun_as_the_master(lab, node):
@@ -108,10 +115,10 @@ def test_plain_torchrun_as_the_master(lab, node):
     node(worker, 1, 2, "--join-timeout=4").fails(200, "not-a-lead", "plain torchrun")
 
 
-def test_another_version_of_the_protocol(lab, node):
+def test_another_version_of_the_protocol(lab, light_node):
     master, worker = lab.job_pods(2)
     master.run("python", "-c", SERVER, '{"ptlaunch": 99}\n').says("listening")
-    node(worker, 1, 2).fails(78, "version-skew", "version 99", "version 1")
+    light_node(worker, 1, 2).fails(78, "version-skew", "version 99", "version 1")
 
 
 def test_port_in_use(lab, script):
@@ -136,10 +143,10 @@ def test_port_in_use(lab, script):
     ],
     ids=["only-master-port", "one-way", "mtu"],
 )
-def test_a_broken_path_is_named_on_every_node_until_it_clears(make_lab, node, touch, ipv6, walled, rule, picture):
+def test_a_broken_path_is_named_on_every_node_until_it_clears(make_lab, light_node, touch, ipv6, walled, rule, picture):
     pods = make_lab(ipv6=ipv6).job_pods(3)
     pods[walled].firewall(rule)
-    nodes = [node(pod, rank, 3) for rank, pod in enumerate(pods)]
+    nodes = [light_node(pod, rank, 3) for rank, pod in enumerate(pods)]
     for one in nodes:
         one.says(picture)
         assert not one.out
@@ -147,14 +154,14 @@ def test_a_broken_path_is_named_on_every_node_until_it_clears(make_lab, node, to
     finish(touch, *nodes)
 
 
-def test_nat(lab, node):
+def test_nat(lab, light_node):
     master, worker = lab.job_pods(2)
     family, private = ("ip6", "fd00:50::2") if ":" in worker.address else ("ip", "192.168.50.2")
     worker.sh("ip", "addr", "add", private, "dev", "lo", "nodad")
     worker.sh("ip", "route", "add", master.address, "dev", "eth0", "src", private)
     chain = f"type nat hook postrouting priority 100\noif eth0 meta l4proto tcp snat to {worker.address}"
     worker.sh("nft", "-f", "-", input=f"table {family} n {{\nchain c {{\n{chain}\n}}\n}}\n")
-    for one in [node(master, 0, 2, "--join-timeout=10"), node(worker, 1, 2)]:
+    for one in [light_node(master, 0, 2, "--join-timeout=10"), light_node(worker, 1, 2)]:
         one.fails(200, "peer-unreachable", "cannot connect to node 1", "NAT")
 
 
@@ -165,10 +172,10 @@ def test_the_network_check_can_be_skipped(lab, node, touch):
     finish(touch, node(master, 0, 2, *options), node(worker, 1, 2, *options))
 
 
-def test_version_skew_names_the_odd_node(lab, node, nvml):
+def test_version_skew_names_the_odd_node(lab, light_node, nvml):
     pods = lab.job_pods(3)
     nodes = [
-        node(pod, rank, 3, FAKE_GPUS=1 + (rank == 1), FAKE_DRIVER=570 - (rank == 1), **nvml)
+        light_node(pod, rank, 3, FAKE_GPUS=1 + (rank == 1), FAKE_DRIVER=570 - (rank == 1), **nvml)
         for rank, pod in enumerate(pods)
     ]
     for one in nodes:
@@ -193,9 +200,9 @@ def test_a_node_that_fails_its_own_checks_tells_the_others(lab, node, nvml, faul
     assert len({one.fails(exit_code, code, pods[faulty].name) for one in nodes}) == 1
 
 
-def test_strangers_on_the_port_cause_no_harm_and_no_noise(lab, node, touch):
+def test_strangers_on_the_port_cause_no_harm_and_no_noise(lab, light_node, touch):
     master, worker = lab.job_pods(2)
-    lead = node(master, 0, 2, PTLAUNCH_TOKEN="hunter2")
+    lead = light_node(master, 0, 2, PTLAUNCH_TOKEN="hunter2")
     lead.says("missing-nodes")
     before, address = lead.err, (master.address, 23456)
     junk = [
@@ -215,7 +222,7 @@ def test_strangers_on_the_port_cause_no_harm_and_no_noise(lab, node, touch):
                 continue
     idle = [socket.create_connection(address, timeout=60) for _ in range(listener.MOST_STRANGERS + 50)]
     idle[-1].sendall(json.dumps({"ptlaunch": wire.VERSION}).encode()[:5])
-    member = node(worker, 1, 2, PTLAUNCH_TOKEN="hunter2", MASTER_ADDR=master.address)
+    member = light_node(worker, 1, 2, PTLAUNCH_TOKEN="hunter2", MASTER_ADDR=master.address)
     member.says("^up")
     assert idle[-1].recv(1) == b""
     for stranger in idle:

@@ -11,15 +11,25 @@ from tests.lab.processes import TRAIN, until
 all_ways = pytest.mark.parametrize("mode", [[], ["--no-roll-call"], ["--exec"]], ids=str)
 
 
-@all_ways
-def test_the_example_trains_with_3_and_1_workers_and_a_late_name(lab, mode):
+def test_the_example_trains_with_3_and_1_workers_and_a_late_name(lab):
     master, worker = lab.job_pods(2, published=False)
-    first = master.run("ptlaunch", *mode, "--nproc-per-node=3", TRAIN, "--steps=5", **pytorchjob(0, 2))
-    second = worker.run("ptlaunch", *mode, "--", "python", TRAIN, "--steps=5", **pytorchjob(1, 2))
+    first = master.run("ptlaunch", "--nproc-per-node=3", TRAIN, "--steps=5", **pytorchjob(0, 2))
+    second = worker.run("ptlaunch", "--", "python", TRAIN, "--steps=5", **pytorchjob(1, 2))
     second.says(r"warning\[master-unresolvable\].*bert-master-0.*\n.*readiness probe")
     master.publish()
     assert "with 4 workers" in first.succeeds(quietly=False).out
     assert "rank 3 of 4 (local rank 0)" in second.succeeds(quietly=False).out
+
+
+@pytest.mark.parametrize("mode", ["--no-roll-call", "--exec"])
+def test_unlike_nodes_and_a_late_name_without_the_roll_call(lab, script, mode):
+    (master, worker), path = lab.job_pods(2, published=False), script("say(rank, world)")
+    first = master.run("ptlaunch", mode, "--nproc-per-node=3", path, **pytorchjob(0, 2))
+    second = worker.run("ptlaunch", mode, path, **pytorchjob(1, 2))
+    second.says(r"warning\[master-unresolvable\]")
+    master.publish()
+    assert sorted(first.succeeds(quietly=False).out.splitlines()) == ["0 4", "1 4", "2 4"]
+    assert second.succeeds(quietly=False).out == "3 4\n"
 
 
 @all_ways

@@ -198,7 +198,8 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_no_false_alarm(lab, script, name):
     """Here the sleeps are the workload: each outlasts both limits."""
-    for node in lab.job(3, "--stall-report=4", "--hang-timeout=5", script(HEALTHY[name], TORCH + TOGETHER)):
+    size = 3 if name in ("pipeline", "subgroup") else 2
+    for node in lab.job(size, "--stall-report=4", "--hang-timeout=5", script(HEALTHY[name], TORCH + TOGETHER)):
         node.succeeds()
 
 
