@@ -119,7 +119,10 @@ def _needed(waiting: Sequence[RankView]) -> set[int] | None:
 
 
 def _behind(odd: Sequence[RankView], waiter: RankView) -> list[str]:
-    ahead = {group.name: group.started for group in waiter.sample.groups if group.pending}
+    groups = waiter.sample.groups
+    # Older versions of torch do not say which group gloo waits in, but a rank may have only one.
+    only = len(groups) == 1 and waiter.sample.operation not in ("send", "recv")
+    ahead = {group.name: group.started for group in groups if group.pending or only}
     return [
         f"rank {view.rank} has started {group.started} operations in process group {group.name}, and rank {waiter.rank}"
         f" has started {ahead[group.name]}"
