@@ -138,6 +138,8 @@ class Crew:
             doomed = worker.phase == "failed" and not worker.signalled
             if doomed and (self._kill_at is not None or now > (worker.exiting_since or now) + _SLOW_EXIT):
                 self._record(worker, exits.FAILED)
+            if doomed and self.stopping and worker.tearing_down:
+                self._skip_teardown(worker)
             deadline = self._last_kill() if doomed else self._kill_at
             if deadline is not None and now >= deadline and worker.pid and worker not in self._killed:
                 self._kill(worker)
@@ -211,6 +213,8 @@ class Crew:
     def _news(self, worker: Worker) -> None:
         if not worker.alive and not worker.probe:
             self._judge(worker)
+        if worker.tearing_down and self.stopping:
+            self.tick()
         if worker.nested and not (self.stopping or self._plan.settings.per_node):
             self._notice_nesting(worker)
         if worker.phase == "init_process_group":
@@ -294,6 +298,12 @@ class Crew:
     def _last_kill(self) -> float:
         """A worker that raised may be saving its state or flushing its logs, so it gets the whole time-out."""
         return max(self._kill_at or math.inf, self._stopped_at + self._plan.settings.shutdown_timeout)
+
+    def _skip_teardown(self, worker: Worker) -> None:
+        """Unloading torch takes seconds, and a moment's difference would have had this rank stopped like the rest."""
+        if self._failures[worker.rank].weight == "symptom":
+            self._killed.add(worker)
+            send_signal(worker.pid, signal.SIGKILL)
 
     def _kill(self, worker: Worker) -> None:
         self._killed.add(worker)

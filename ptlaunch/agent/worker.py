@@ -65,6 +65,8 @@ class Worker:
         self.raised: Raised | None = None
         self.exit_call: ExitCall | None = None
         self.exiting_since: float | None = None
+        self.tearing_down = False
+        """Its own process has run its exit handlers."""
         self.moved_at = self._phase_since = self._clock()
         self.collective_at: float | None = None
         self._answered, self._stacks_came = asyncio.Event(), asyncio.Event()
@@ -127,6 +129,9 @@ class Worker:
         self.moved_at = self._clock()
 
     def take(self, pid: int, update: Update) -> None:
+        if update.tearing_down:
+            self.tearing_down |= pid == self.pid
+            return
         sample = update.sample
         if pid != self.python_pid:
             # A wrapper may run several interpreters at once. The one that trains, or else that fails, is the rank.

@@ -116,6 +116,8 @@ class Update:
     exiting: bool = False
     raised: Raised | None = None
     exit_call: ExitCall | None = None
+    tearing_down: bool = False
+    """It says only that the exit handlers have run."""
 
 
 @dataclass(frozen=True)

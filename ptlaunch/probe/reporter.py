@@ -15,6 +15,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -81,6 +82,16 @@ def _watch_child(main: int) -> None:
         line.close()
 
 
+class _AfterExitHandlers:
+    """atexit drops its arguments when every handler has run, including those that were registered before the probe."""
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+
+    def __del__(self) -> None:
+        self._act()
+
+
 class Reporter:
     def __init__(self) -> None:
         self._pid, self._main = os.getpid(), _thread.get_ident()
@@ -101,6 +112,7 @@ class Reporter:
             faulthandler.register(STACK_SIGNAL, self._dump)
         self._line = _connect(nested=_is_launcher())
         atexit.register(self._say_goodbye)
+        atexit.register(id, _AfterExitHandlers(self._tell_teardown))
         with contextlib.suppress(AttributeError):  # an exception is told before Python waits for other threads
             threading._register_atexit(self._tell_exception)  # type: ignore[attr-defined]
         for module in (sys, builtins):
@@ -209,6 +221,11 @@ class Reporter:
     def _tell_exception(self) -> None:
         if stacks.uncaught() is not None:
             self._say_goodbye()
+
+    def _tell_teardown(self) -> None:
+        if self._over and os.getpid() == self._pid:
+            with contextlib.suppress(Exception):
+                _send(self._line, tearing_down=True, sample={}, stack=[])
 
     def _say_goodbye(self) -> None:
         """After this the thread stays out of torch: a thread inside C++ as Python shuts down aborts the process."""

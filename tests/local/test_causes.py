@@ -193,3 +193,25 @@ def test_restarts_can_reuse_a_fixed_port(start, script):
         script('say(os.environ["MASTER_PORT"]); sys.exit(1 - attempt)'),
     )
     assert job.succeeds(quietly=False).out.split() == ["29612", "29612"] and job.warnings == ["worker-exit"]
+
+
+@both_ways
+def test_a_rank_that_only_lost_its_peer_runs_its_exit_handlers_and_then_holds_nobody_up(start, script, mode):
+    body = """
+        import atexit, functools, logging; gc.unfreeze()
+        class Last:
+            def __init__(self, act): self.act = act
+            def __del__(self): self.act()
+        class Uploader(logging.Handler):
+            def close(self): wait_for("torn-down"); say("uploaded")
+        dist.barrier()
+        if rank:
+            last = Last(functools.partial(os.mkdir, "torn-down"))
+            dist.destroy_process_group(); wait_for("lost"); raise ValueError("bad batch")
+        last, uploader = Last(functools.partial(time.sleep, 600)), Uploader()
+        atexit.register(touch, "lost")
+        dist.all_reduce(x)
+    """
+    job = start("ptlaunch", *mode, "--nproc-per-node=2", "--shutdown-timeout=600", script(body, scripts.GROUP))
+    job.fails(1, "worker-exception", "]: rank 1", "bad batch")
+    assert job.out == "uploaded\n"
