@@ -14,6 +14,7 @@ TORCH = PLAIN + (
     "import gc; gc.disable(); import datetime, torch, torch.distributed as dist; gc.freeze(); gc.enable()\n"
     "x = torch.ones(4)\n"
 )
+# A script that is to succeed must destroy the group, or gloo's threads now and then abort it as Python exits.
 GROUP = TORCH + 'dist.init_process_group("gloo")\n'
 
 SUM = 'dist.all_reduce(x); say("sum", int(x[0]), "on rank", rank); dist.destroy_process_group()'

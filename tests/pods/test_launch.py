@@ -79,7 +79,8 @@ def test_a_loopback_master_fails_at_once(lab):
 @pytest.mark.parametrize("mode", [[], ["--exec"]], ids=str)
 def test_a_task_per_slot_keeps_the_schedulers_ranks(lab, script, mode):
     path = script(
-        'dist.all_reduce(x); say(rank, os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"], int(x[0]))',
+        'dist.all_reduce(x); say(rank, os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"], int(x[0]))'
+        "; dist.destroy_process_group()",
         scripts.GROUP,
     )
     first, second = lab.pod("mj-worker-0"), lab.pod("mj-worker-1")
@@ -93,7 +94,8 @@ def test_a_task_per_slot_keeps_the_schedulers_ranks(lab, script, mode):
 
 def test_per_node_across_pods(lab, script):
     path = script(
-        'dist.init_process_group("gloo"); say("LOCAL_RANK" in os.environ, os.environ["NODE_RANK"]); dist.barrier()',
+        'dist.init_process_group("gloo"); say("LOCAL_RANK" in os.environ, os.environ["NODE_RANK"]); dist.barrier()'
+        "; dist.destroy_process_group()",
         scripts.TORCH,
     )
     assert [node.succeeds().out for node in lab.job(2, "--per-node", path)] == ["False 0\n", "False 1\n"]

@@ -68,6 +68,7 @@ def test_one_failure_costs_one_restart_even_with_workers_that_trap_sigterm(lab, 
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         say("up", attempt, os.environ["TORCHELASTIC_MAX_RESTARTS"], os.environ["TORCHELASTIC_RUN_ID"]); dist.barrier()
         if attempt == 0: os.kill(os.getpid(), 9) if rank == 2 else time.sleep(600) if rank else dist.barrier()
+        dist.destroy_process_group()
     """
     for node in lab.job(3, "--max-restarts=1", "--shutdown-timeout=1h", script(body, scripts.GROUP)):
         assert node.succeeds(quietly=False).out == "up 0 1 bert\nup 1 1 bert\n"
