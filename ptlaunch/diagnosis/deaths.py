@@ -2,7 +2,7 @@
 
 import re
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ptlaunch.diagnosis import signatures
 from ptlaunch.model import exits, phrases
@@ -49,8 +49,8 @@ def explain(death: Death) -> Failure:
     elif call and call.handling:
         finding, weight = _exit_after(death, code, "catching", call.handling)
     else:
-        finding, weight = _exit(view, code, users_frame(call.frames) if call else None), "maybe"
-    return Failure(Outcome(code, _placed(finding, view)), weight)
+        finding, weight = _exit(view, code, call.frames if call else ()), "maybe"
+    return Failure(Outcome(code, view.blame(finding)), weight)
 
 
 def nested_launcher(view: RankView) -> Failure:
@@ -59,14 +59,13 @@ def nested_launcher(view: RankView) -> Failure:
         f"the command of {view.label} starts a launcher of its own",
         "let the wrapper script run `python train.py` instead, or add --per-node to run it once per node",
     )
-    return Failure(Outcome(exits.CONFIG, _placed(finding, view)), "cause")
+    return Failure(Outcome(exits.CONFIG, view.blame(finding)), "cause")
 
 
 def swallowed(view: RankView, raised: Raised) -> Finding:
     message = f"{view.label} raised {raised.summary}, but its wrapper exited with code 0"
     hint = "let the wrapper exit with the script's code: `set -e -o pipefail`, or `exec python ...`"
-    at = (f"at {frame}",) if (frame := users_frame(raised.frames)) else ()
-    return _placed(Finding("worker-exception", message, hint, at, "warning"), view)
+    return view.blame(Finding("worker-exception", message, hint, _at(raised.frames), "warning"))
 
 
 def torchrun_ended(status: int, node_rank: int, host: str, started_workers: bool, new_oom_kills: int) -> Failure:
@@ -81,13 +80,13 @@ def torchrun_ended(status: int, node_rank: int, host: str, started_workers: bool
     return Failure(Outcome(exits.of_status(status) or exits.FAILED, finding), "cause" if status < 0 else "maybe")
 
 
-def _placed(finding: Finding, view: RankView) -> Finding:
-    return replace(finding, rank=view.rank, node_rank=view.node_rank, host=view.host)
+def _at(frames: tuple[Frame, ...]) -> tuple[str, ...]:
+    return (f"at {frame}",) if (frame := users_frame(frames)) else ()
 
 
-def _exit(view: RankView, code: int, frame: Frame | None = None) -> Finding:
+def _exit(view: RankView, code: int, frames: tuple[Frame, ...] = ()) -> Finding:
     message, hint = f"{view.label} exited with code {code}", f"what it printed last is in the log of {view.host}"
-    return Finding("worker-exit", message, hint, (f"at {frame}",) if frame else ())
+    return Finding("worker-exit", message, hint, _at(frames))
 
 
 def _exit_after(death: Death, code: int, how: str, raised: Raised) -> tuple[Finding, Weight]:
@@ -107,10 +106,10 @@ def _failed_elsewhere(raised: Raised, rank: int) -> bool:
 
 def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
     view, lines, summary = death.view, raised.lines, raised.summary
-    evidence = [f"at {frame}"] if (frame := users_frame(raised.frames)) else []
+    evidence = list(_at(raised.frames))
     if len(lines) > 1 and "Traceback" in raised.message:  # a DataLoader worker's error ends with the original
         evidence += [line.strip() for line in lines if line.strip()][-1:]
-    texts = (f"{raised.type}: {raised.message}", *raised.chain)
+    texts = (raised.text, *raised.chain)
     signature = next(filter(None, map(signatures.of_exception, texts)), None)
     loader_died = any("DataLoader worker" in text and ("killed" in text.lower() or "exited" in text) for text in texts)
     if loader_died and death.new_oom_kills:

@@ -29,21 +29,18 @@ def _with_exceptions(finding: Finding, ranks: Sequence[RankView]) -> Finding:
         for view in ranks
         if (raised := view.sample.handling)
         and any(frame.is_users for frame in raised.frames)
-        and not ((known := signatures.of_exception(f"{raised.type}: {raised.message}")) and known.code is None)
+        and not ((known := signatures.of_exception(raised.text)) and known.code is None)
     ]
     if len(handlers) in (0, len(ranks)):
         return finding
     view, raised = handlers[0]
     return replace(
-        finding,
+        view.blame(finding),
         evidence=(
             f"{view.label} is handling {raised.summary}, raised at {users_frame(raised.frames)}",
             *finding.evidence,
         ),
         hint="start with that exception; a `finally` block on one rank should neither linger nor call a collective",
-        rank=view.rank,
-        node_rank=view.node_rank,
-        host=view.host,
     )
 
 
@@ -139,7 +136,7 @@ def _blaming(
     if unseen:
         evidence.append(f"{phrases.numbered('rank', unseen)} cannot be seen from here")
     finding = Finding(code, f"{headline} for {culprits}", hint, tuple(evidence))
-    return replace(finding, rank=odd[0].rank, node_rank=odd[0].node_rank, host=odd[0].host) if odd else finding
+    return odd[0].blame(finding) if odd else finding
 
 
 def _doing(view: RankView) -> str:

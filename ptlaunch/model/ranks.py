@@ -1,6 +1,6 @@
 """What is known about workers, nodes and attempts while a job runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ptlaunch.model.finding import Finding, Outcome
@@ -68,6 +68,10 @@ class Raised:
     frames: tuple[Frame, ...] = ()
     chain: tuple[str, ...] = ()
     """The exceptions that led to this one."""
+
+    @property
+    def text(self) -> str:
+        return f"{self.type}: {self.message}"
 
     @property
     def lines(self) -> list[str]:
@@ -143,6 +147,9 @@ class RankView:
     @property
     def label(self) -> str:
         return f"rank {self.rank} (node {self.node_rank}, {self.host})"
+
+    def blame(self, finding: Finding) -> Finding:
+        return replace(finding, rank=self.rank, node_rank=self.node_rank, host=self.host)
 
     @property
     def odd_inits(self) -> tuple[InitCall, ...]:
