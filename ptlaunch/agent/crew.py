@@ -15,6 +15,7 @@ from typing import Any, Literal
 from ptlaunch.agent.probes import Probes
 from ptlaunch.agent.runner import Runner
 from ptlaunch.agent.starter import Starter
+from ptlaunch.agent.work_meter import WorkMeter
 from ptlaunch.agent.worker import Worker
 from ptlaunch.diagnosis import deaths
 from ptlaunch.host import cgroups
@@ -54,6 +55,7 @@ class Crew:
         self._clock = asyncio.get_running_loop().time
         self.began = self._next_sample = self._clock()
         self.workers: list[Worker] = []
+        self.meter = WorkMeter(self._plan)
         self._expected = math.inf
         self._failures: dict[int | None, Failure] = {}
         self._judged: set[Worker] = set()
@@ -90,7 +92,7 @@ class Crew:
 
     @property
     def since_collective(self) -> float | None:
-        times = [worker.collective_at for worker in self.workers if worker.collective_at is not None]
+        times = [at for worker in self.workers if (at := worker.progress.collective_at) is not None]
         return self._clock() - max(times) if times else None
 
     def report(self) -> Report:
@@ -100,7 +102,14 @@ class Crew:
         odd = not self._plan.settings.per_node and any(w.phase != "collective" and w.view().odd_inits for w in waiting)
         failures = tuple(self._failures.values()) if final else ()
         return Report(
-            self.seat.attempt, self.state, failures, None, self.still, self.since_collective, bool(waiting), odd
+            attempt=self.seat.attempt,
+            state=self.state,
+            failures=failures,
+            still=self.still,
+            since_collective=self.since_collective,
+            waiting=bool(waiting),
+            odd_init=odd,
+            long_waits=sum(worker.progress.long_waits for worker in self.workers),
         )
 
     # Orders
@@ -131,7 +140,8 @@ class Crew:
         if now >= self._next_sample:
             self._next_sample = now + min(1.0, settings.node_timeout / 10, settings.patience / 4) - 0.05
             for worker in self.workers:
-                worker.ask()
+                worker.poll()
+        self.meter.tick(self.workers)
         for worker in (worker for worker in self.workers if worker.alive):
             if worker.hold:
                 worker.hold.release_if_done()
@@ -260,22 +270,24 @@ class Crew:
         self._on_change()
 
     def _record(self, worker: Worker, status: int) -> None:
-        memory = cgroups.memory_state()
+        memory, crash = cgroups.memory_state(), worker.crash()
         death = deaths.Death(
             worker.view(),
             status,
             worker.raised,
-            worker.crash_stack(),
+            crash.stack if crash else (),
             memory,
             (memory.oom_kills or 0) - self._oom_kills,
             waited=worker.last_wait,
             exit_call=worker.exit_call,
             wrapped=worker.python_pid not in (None, worker.pid),
             nested=worker.nested and worker.view().world_size > 1 and not self._plan.settings.per_node,
+            from_native_thread=not crash or crash.in_native_thread,
+            timed_out=worker.progress.timed_out,
         )
         failure = self._failures[worker.rank] = deaths.explain(death)
-        if failure.weight == "symptom" and worker.sample.phase == "running":  # as in DDP's backward pass
-            worker.sample = replace(worker.sample, phase="collective")
+        if failure.weight == "symptom" and (worker.raised or worker.exit_call):
+            worker.progress.raised_for_want_of_a_peer()
 
     def _runner_exited(self, status: int) -> None:
         self._runner_ended = True

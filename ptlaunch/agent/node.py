@@ -332,15 +332,13 @@ class Node:
         self.uplink.send(await echo.check(order))
 
     async def _answer(self, question: m.Survey) -> None:
-        views = await survey.views(self.crew.workers if self.crew else [], question.detail, self._plan)
+        views = await survey.views(self.crew, question.detail, self._plan, question.in_stall)
         self._send_report(force=True)
         self.uplink.send(m.Answer(question.id, views))
 
     async def view(self, stacks: bool) -> JobView:
         """The whole job, or this node alone if the lead does not answer."""
-        own = asyncio.ensure_future(
-            survey.views(self.crew.workers if self.crew else [], "stacks" if stacks else "usage", self._plan)
-        )
+        own = asyncio.ensure_future(survey.views(self.crew, "stacks" if stacks else "usage", self._plan))
         if self.uplink.linked:
             number = next(self._ask_ids)
             self._asks[number] = asyncio.get_running_loop().create_future()

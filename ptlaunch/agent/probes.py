@@ -1,35 +1,32 @@
-"""The launcher's end of the line to each probe."""
+"""The socket on which the probes report."""
 
 import asyncio
 import contextlib
 import itertools
 import os
+import resource
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ptlaunch import probe
+from ptlaunch.agent.interpreter import Interpreter
 from ptlaunch.agent.worker import Worker
 from ptlaunch.model import codec
-from ptlaunch.model.ranks import InitCall, Update
+from ptlaunch.model.readings import Hello, Update
 from ptlaunch.probe.reporter import OWNER, SLOT
 from ptlaunch.rollcall.channel import BROKEN, Channel
 
 BOOT_FOLDER = os.path.join(os.path.dirname(probe.__file__), "boot")
 _MOST_BYTES = 2**20
-
-
-@dataclass(frozen=True)
-class _Hello:
-    slot: int
-    pid: int
-    nested: bool = False
-    child_init: InitCall | None = None
+_MOST_CHILDREN = 1024
 
 
 class Probes:
     def __init__(self) -> None:
         self._slots = itertools.count()
         self._workers: dict[int, tuple[Worker, Callable[[Worker], None]]] = {}
+        # Each takes a descriptor, and the launcher needs the rest for the job.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_children = _MOST_CHILDREN if limit < 0 else min(_MOST_CHILDREN, limit // 4)
 
     async def listen(self, run_dir: str) -> asyncio.AbstractServer:
         return await asyncio.start_unix_server(self._serve, os.path.join(run_dir, "probe"), backlog=1024)
@@ -45,18 +42,24 @@ class Probes:
     def forget_all(self) -> None:
         self._workers.clear()
 
+    def _has_room_for_a_child(self) -> bool:
+        return sum(len(worker.children) for worker, _ in self._workers.values()) < self._most_children
+
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with (
             contextlib.suppress(*BROKEN, KeyError, asyncio.CancelledError),
             contextlib.closing(Channel(reader, writer)) as line,
         ):
-            hello = codec.load(_Hello, codec.parse(await line.read_line(_MOST_BYTES)))
+            hello = codec.load(Hello, codec.parse(await line.read_line(_MOST_BYTES)))
             worker, on_news = self._workers[hello.slot]
-            worker.connected(hello.pid, writer, hello.nested, hello.child_init)
+            if hello.is_child and not self._has_room_for_a_child():
+                return
+            interpreter = Interpreter(hello, writer)
+            worker.connected(interpreter, hello.nested)
             try:
                 while True:
                     on_news(worker)
-                    worker.take(hello.pid, codec.load(Update, codec.parse(await line.read_line(_MOST_BYTES))))
+                    worker.take(interpreter, codec.load(Update, codec.parse(await line.read_line(_MOST_BYTES))))
             finally:
-                worker.disconnected(hello.pid, writer)
+                worker.disconnected(interpreter)
                 on_news(worker)

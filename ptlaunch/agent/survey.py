@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ptlaunch.agent.crew import Crew
 from ptlaunch.agent.worker import Worker
 from ptlaunch.host import gpus, processes
 from ptlaunch.model.plan import Plan
@@ -15,9 +16,14 @@ _MOST_FRAMES = 3000
 """Keeps a node's answer within the roll call's message size."""
 
 
-async def views(workers: Sequence[Worker], detail: Detail, plan: Plan) -> tuple[RankView, ...]:
-    workers = tuple(workers)  # more may start while this waits
-    found = await asyncio.gather(*(worker.inspect(detail == "stacks") for worker in workers))
+async def views(crew: Crew | None, detail: Detail, plan: Plan, in_stall: bool = False) -> tuple[RankView, ...]:
+    if crew is None:
+        return ()
+    workers = tuple(crew.workers)  # more may start while this waits
+    inspections = asyncio.gather(*(worker.inspect(in_stall, with_stacks=detail == "stacks") for worker in workers))
+    if in_stall and not crew.report().failures:
+        await crew.meter.refresh(workers)
+    found = [worker.with_rest(view) for worker, view in zip(workers, await inspections, strict=True)]
     if sum(len(thread.frames) for view in found for thread in view.sample.threads) > _MOST_FRAMES:
         share = _MOST_FRAMES // len(found)
         main_only = [tuple(replace(t, frames=t.frames[:share]) for t in view.sample.threads[:1]) for view in found]

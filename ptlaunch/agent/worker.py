@@ -1,36 +1,36 @@
-"""One rank on this node: its process, and what its probe has said."""
+"""One rank on this node: its process, and what the probes in it have said."""
 
 import asyncio
 import contextlib
 import os
-import re
 import signal
 from dataclasses import replace
 
+from ptlaunch.agent.interpreter import Interpreter, Sighting
+from ptlaunch.diagnosis import dumps, phases
+from ptlaunch.diagnosis.progress import Progress
+from ptlaunch.diagnosis.work import Rest
 from ptlaunch.host import processes
-from ptlaunch.model import phrases
 from ptlaunch.model.ranks import (
     WAITING_PHASES,
     ExitCall,
-    Frame,
     InitCall,
     Phase,
     Raised,
     RankView,
     Sample,
     Thread,
-    Update,
     users_frame,
 )
-from ptlaunch.probe.reporter import STACK_SIGNAL
-from ptlaunch.rollcall.timing import within
+from ptlaunch.model.readings import Update
+from ptlaunch.probe import readings as questions
 from ptlaunch.supervisor import wrappers
 from ptlaunch.supervisor.children import send_signal
 from ptlaunch.supervisor.handover import StandIn
 
-_ANSWER_TIMEOUT = 1.0
-_DUMP_TIMEOUT = 0.5
-_MOST_DUMP_BYTES = 2**18
+_MOST_CRASH_BYTES = 2**18
+_STILL = 1.0
+_LONG_STALL = 30.0
 
 
 class Worker:
@@ -40,26 +40,27 @@ class Worker:
         self._clock = asyncio.get_running_loop().time
         self.rank = int(env["RANK"])
         self._base = RankView(
-            self.rank,
-            node_rank,
-            host,
-            0,
-            int(env["WORLD_SIZE"]),
-            "starting",
-            0,
-            env["MASTER_ADDR"],
-            int(env["MASTER_PORT"]),
+            rank=self.rank,
+            node_rank=node_rank,
+            host=host,
+            pid=0,
+            world_size=int(env["WORLD_SIZE"]),
+            phase="starting",
+            store_addr=env["MASTER_ADDR"],
+            store_port=int(env["MASTER_PORT"]),
         )
         self.pid = 0
         self.status: int | None = None
         self.hold: wrappers.Hold | None = None
         self.last_wait = 0.0
         """How long it had stood waiting when it ended."""
-        self.python_pid: int | None = None
-        """The last process that spoke for the rank. Under a wrapper it is not `pid`."""
-        self._lines: dict[int, asyncio.StreamWriter] = {}
-        self.sample = Sample()
-        self.child_inits: dict[int, InitCall] = {}
+        self._interpreters: list[Interpreter] = []
+        """Those that may speak for the rank. A wrapper can run several."""
+        self._speaker: Interpreter | None = None
+        self.children: list[Interpreter] = []
+        self.progress = Progress(self._clock())
+        """The speaker's, once there is one."""
+        self.rest = Rest()
         self.unresolvable: set[str] = set()
         self.nested = False
         self.raised: Raised | None = None
@@ -67,11 +68,6 @@ class Worker:
         self.exiting_since: float | None = None
         self.tearing_down = False
         """Its own process has run its exit handlers."""
-        self.moved_at = self._phase_since = self._clock()
-        self.collective_at: float | None = None
-        self._answered, self._stacks_came = asyncio.Event(), asyncio.Event()
-        self._threads: tuple[Thread, ...] = ()
-        self._dumping: asyncio.Task[tuple[Thread, ...]] | None = None
 
     @property
     def alive(self) -> bool:
@@ -82,12 +78,33 @@ class Worker:
         return self.hold is not None
 
     @property
+    def python_pid(self) -> int | None:
+        """The last process that spoke for the rank. Under a wrapper it is not `pid`."""
+        return self._speaker.pid if self._speaker else None
+
+    @property
+    def probe(self) -> Interpreter | None:
+        return self._speaker if self._speaker and self._speaker.connected else None
+
+    @property
+    def probe_threads(self) -> list[int]:
+        return [python.probe_thread for python in (*self._interpreters, *self.children) if python.probe_thread]
+
+    @property
+    def sample(self) -> Sample:
+        return self.progress.sample
+
+    @property
+    def moved_at(self) -> float:
+        return self.progress.moved_at
+
+    @property
     def phase(self) -> Phase:
         if self.status is not None:
             return "failed" if self.status else "finished"
         if self.raised and self.python_pid == self.pid:
             return "failed"
-        return "init_process_group" if self.child_inits else self.sample.phase
+        return "init_process_group" if self._child_inits() else self.sample.phase
 
     @property
     def waiting(self) -> bool:
@@ -98,74 +115,74 @@ class Worker:
         """Python is shutting down, or has just done so and its wrapper is about to follow."""
         return self.exiting_since is not None and (self.probe is not None or self._clock() - self.exiting_since < 3)
 
-    @property
-    def probe(self) -> asyncio.StreamWriter | None:
-        return self._lines.get(self.python_pid or 0)
+    # Events
 
     def ended(self, status: int) -> None:
         self.last_wait = self._clock() - self.moved_at if self.waiting else 0.0
         self.status = status
-        self.moved_at = self._phase_since = self._clock()
+        self._changed_phase()
 
-    def connected(self, pid: int, line: asyncio.StreamWriter, nested: bool, child_init: InitCall | None) -> None:
-        if child_init:
-            self.child_inits[pid] = child_init
-            self.moved_at = self._phase_since = self._clock()
+    def connected(self, python: Interpreter, nested: bool) -> None:
+        if python.is_child:
+            self.children.append(python)
             return
-        if not self.probe or pid == self.python_pid:
-            self._follow(pid)
-        self._lines[pid] = line
+        if not self.probe or python.pid == self.python_pid:
+            self._follow(python)
+        self._interpreters.append(python)
         self.nested |= nested
 
-    def disconnected(self, pid: int, line: asyncio.StreamWriter) -> None:
-        if self.child_inits.pop(pid, None):
-            self.moved_at = self._phase_since = self._clock()
-        elif self._lines.get(pid) is line:
-            del self._lines[pid]
+    def disconnected(self, python: Interpreter) -> None:
+        python.connected = False
+        (self.children if python.is_child else self._interpreters).remove(python)
+        if python.is_child and python.progress.sample.inits:
+            self._changed_phase()
 
-    def _follow(self, pid: int) -> None:
-        self.python_pid, self.sample = pid, Sample()
-        self.raised = self.exit_call = self.exiting_since = None
-        self.moved_at = self._clock()
-
-    def take(self, pid: int, update: Update) -> None:
-        if update.tearing_down:
-            self.tearing_down |= pid == self.pid
+    def take(self, python: Interpreter, update: Update) -> None:
+        self.tearing_down |= update.tearing_down and python.pid == self.pid
+        inits = python.progress.sample.inits
+        python.take(update)
+        if python.is_child:
+            if python.progress.sample.inits != inits:
+                self._changed_phase()
             return
-        sample = update.sample
-        if pid != self.python_pid:
-            # A wrapper may run several interpreters at once. The one that trains, or else that fails, is the rank.
-            vacant = not (self.probe or self.raised)
-            if self.sample.phase != "starting" or not (vacant or update.raised or sample.phase != "starting"):
-                return
-            self._follow(pid)
-        before, now = self.sample, self._clock()
-        counts = [(s.activity, *(group.started for group in s.groups)) for s in (before, sample)]
-        progressed = counts[0] != counts[1]
-        stages = [s.phase.replace("collective", "running") for s in (before, sample)]
-        importing = sample.phase == "starting" and sample.modules != before.modules
-        if progressed or importing or stages[0] != stages[1]:
-            self.moved_at = now
-        if progressed and any(counts[1]):
-            self.collective_at = now
-        if sample.phase != before.phase or (progressed and sample.phase == "collective"):
-            self._phase_since = now
-        self.sample = replace(sample, where=users_frame(update.stack))
-        if update.exiting:
-            self.raised, self.exit_call, self.exiting_since = update.raised, update.exit_call, now
-        self._answered.set()
-        if sample.threads:  # an answer to the routine question may come first, and has none
-            self._threads = sample.threads
-            self._stacks_came.set()
+        if python is not self._speaker and update.reading and self._takes_over(python, update):
+            self._follow(python)
+        if python is self._speaker and update.exiting:
+            self.raised, self.exit_call, self.exiting_since = update.raised, update.exit_call, self._clock()
 
-    def _candidates(self) -> list[int]:
+    def _takes_over(self, python: Interpreter, update: Update) -> bool:
+        """Of the interpreters that a wrapper runs at once, the one that trains, or else that fails, is the rank."""
+        if self.sample.phase != "starting":
+            return False
+        vacant = not (self.probe or self.raised)
+        return vacant or update.raised is not None or python.progress.sample.phase != "starting"
+
+    def _follow(self, python: Interpreter) -> None:
+        self._speaker, self.progress = python, python.progress
+        self.raised = self.exit_call = self.exiting_since = None
+        self._changed_phase()
+
+    def _changed_phase(self) -> None:
+        self.progress.moved_at = self.progress.phase_since = self._clock()
+
+    def _candidates(self) -> list[Interpreter]:
         """The interpreters that may be the rank: all of them, until one has shown that it trains."""
-        return [pid for pid in self._lines if pid == self.python_pid or self.sample.phase == "starting"]
+        return [python for python in self._interpreters if python is self._speaker or self.sample.phase == "starting"]
 
-    def ask(self, request: bytes = b"p") -> None:
-        for line in map(self._lines.__getitem__, self._candidates()):
-            if not line.is_closing() and not line.transport.get_write_buffer_size():
-                line.write(request)
+    def _child_inits(self) -> list[InitCall]:
+        return [replace(call, in_child=True) for child in self.children for call in child.progress.sample.inits]
+
+    # Orders
+
+    def poll(self) -> None:
+        for python in self._candidates():
+            python.poll()
+        if self.sample.phase == "starting":  # the script may be spawning the real ranks
+            for child in self.children:
+                if not child.progress.sample.trains or child.progress.sample.inits:
+                    child.poll()
+        if self.alive:
+            self.progress.tick(self._clock())
 
     def stop(self, number: int) -> None:
         """A worker that is already on its way out keeps its own exit status, which may be the cause."""
@@ -190,83 +207,86 @@ class Worker:
 
     def _targets(self) -> list[int]:
         """Where a signal for this rank goes: the script itself, and neither its wrapper nor its children."""
-        return self._candidates() or wrappers.pythons_under(self.pid) or [self.pid]
+        pids = list(dict.fromkeys(python.pid for python in self._candidates()))
+        return pids or wrappers.pythons_under(self.pid) or [self.pid]
+
+    # Views
 
     def view(self) -> RankView:
-        calls = (*self.sample.inits, *self.child_inits.values())
+        calls = (*self.sample.inits, *self._child_inits())
         inits = tuple(replace(call, resolves=call.addr not in self.unresolvable) for call in calls)
-        pid = self.python_pid or self.pid
-        sample = replace(self.sample, inits=inits, threads=())
         return replace(
             self._base,
-            pid=pid,
+            pid=self.python_pid or self.pid,
             phase=self.phase,
-            phase_seconds=round(self._clock() - self._phase_since, 1),
-            sample=sample,
+            phase_seconds=round(self._clock() - self.progress.phase_since, 1),
+            sample=replace(self.sample, inits=inits, threads=()),
+            stillness=self.progress.stillness,
         )
 
-    async def inspect(self, stacks: bool) -> RankView:
-        """A fresh view. If the probe's thread cannot run, a signal handler that needs no GIL writes the stacks."""
+    def with_rest(self, view: RankView) -> RankView:
+        """Adds for how long it has not worked. A move counts as work."""
+        still = self._clock() - self.moved_at
+        idle = round(min(self.rest.idle, still), 2)
+        gpu_idle = None if self.rest.gpu_idle is None else round(min(self.rest.gpu_idle, still), 2)
+        stillness = replace(view.stillness, idle=idle, gpu_idle=gpu_idle, wakes_soon=self.rest.wakes_soon)
+        return replace(view, stillness=stillness)
+
+    async def inspect(self, in_stall: bool, with_stacks: bool) -> RankView:
+        """A fresh view."""
         if not (self.alive and self.pid):
             return self.view()
-        pid = self.python_pid if self.probe and self.python_pid else self.pid
-        condition, answered = processes.condition(pid), False
-        answer = self._stacks_came if stacks else self._answered
-        answer.clear()
-        if self.probe and self.exiting_since is None:
-            self.ask(b"s" if stacks else b"p")
-            with contextlib.suppress(asyncio.TimeoutError):
-                answered = await within(answer.wait(), _ANSWER_TIMEOUT)
-        else:
-            await asyncio.sleep(0.2 if condition else 0)
-        # A moment of disk sleep is normal.
-        condition = condition if condition == processes.condition(pid) else None
-        view = replace(self.view(), condition=condition)
-        if answered:
-            return replace(view, sample=replace(view.sample, threads=self._threads if stacks else ()))
-        if not self.probe or condition:
+        pid = self.probe.pid if self.probe else self.pid
+        condition = processes.condition(pid)
+        sighting, loaders = await asyncio.gather(self._sight(in_stall), self._see_loaders(in_stall, with_stacks))
+        if condition:  # a moment of disk sleep is normal
+            await asyncio.sleep(0.2)
+            condition = condition if condition == processes.condition(pid) else None
+        if condition == processes.DEBUGGED or phases.at_a_prompt([thread.frames for thread in sighting.threads]):
+            self.progress.move(self._clock())
+        view = _with_sighting(self.view(), sighting, loaders, with_stacks)
+        if condition:
+            return replace(view, condition=condition)
+        if self.probe and self.exiting_since is not None and not self.raised:
+            return replace(view, condition="exiting")
+        if sighting.result == "answered" or not self.alive or self.leaving:
             return view
-        if not self._dumping or self._dumping.done():  # two at once would write into one file
-            self._dumping = asyncio.create_task(self._dump_by_signal(pid))
-        if not (threads := await asyncio.shield(self._dumping)):
-            return view
-        sample = replace(view.sample, where=users_frame(threads[0].frames), threads=threads if stacks else ())
-        return replace(view, sample=sample, condition="exiting" if self.exiting_since else "holding the GIL")
+        condition = "holding the GIL" if sighting.result == "gil-held" else None
+        return replace(view, condition=condition, stillness=replace(view.stillness, unanswered=True))
 
-    async def _dump_by_signal(self, pid: int) -> tuple[Thread, ...]:
-        if not (STACK_SIGNAL and processes.catches(pid, STACK_SIGNAL)):
-            return ()
-        with contextlib.suppress(OSError):
-            os.truncate(self._dump_path, 0)
-        send_signal(pid, STACK_SIGNAL)
-        deadline, text = self._clock() + _DUMP_TIMEOUT, ""
-        while self._clock() < deadline and (not text or text != self._read_dump()):
-            text = self._read_dump()
-            await asyncio.sleep(0.03)
-        stacks = [frames for _, frames in _parse_dump(text) if frames and "/probe/" not in frames[-1].file]
-        # faulthandler lists the newest thread first.
-        return tuple(Thread(f"Thread-{n}" if n else "MainThread", frames) for n, frames in enumerate(reversed(stacks)))
+    async def _sight(self, in_stall: bool) -> Sighting:
+        if not self.probe or self.exiting_since is not None:
+            return Sighting("silent")
+        question = questions.LOOK | questions.THREADS
+        still = self._clock() - self.moved_at
+        if in_stall or still >= _STILL:
+            question |= questions.CLOSELY
+        already_read = any(operation.nccl for operation in self.sample.unfinished)
+        if already_read or still >= (_STILL if in_stall else _LONG_STALL):
+            question |= questions.CLOSELY | questions.NCCL_ENTRIES
+        return await self.probe.inspect(question)
 
-    def crash_stack(self) -> tuple[Frame, ...]:
-        _, crashed, text = self._read_dump().rpartition("Fatal Python error")
-        stacks = _parse_dump(text) if crashed else []
-        return next((frames for current, frames in stacks if current), stacks[-1][1] if stacks else ())
+    async def _see_loaders(self, in_stall: bool, with_stacks: bool) -> list[Thread]:
+        if not (with_stacks or (in_stall and self._clock() - self.moved_at >= _STILL)):
+            return []
+        sightings = await asyncio.gather(*(child.inspect(questions.THREADS) for child in self.children))
+        workers = [phases.loader_worker(sighting.threads[0].frames) for sighting in sightings if sighting.threads]
+        return [worker for worker in workers if worker]
 
-    @property
-    def _dump_path(self) -> str:
-        return os.path.join(self._run_dir, f"stack-{self.python_pid}")
-
-    def _read_dump(self) -> str:
-        with contextlib.suppress(OSError), open(self._dump_path, errors="replace") as file:
-            return file.read(_MOST_DUMP_BYTES)
-        return ""
+    def crash(self) -> dumps.Crash | None:
+        path = os.path.join(self._run_dir, f"stack-{self.python_pid}")
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            file.seek(max(0, os.path.getsize(path) - _MOST_CRASH_BYTES))
+            return dumps.crash(file.read().decode(errors="replace"))
+        return None
 
 
-def _parse_dump(text: str) -> list[tuple[bool, tuple[Frame, ...]]]:
-    """Each thread in faulthandler's output: whether it took the signal, and its frames."""
-    stacks = []
-    for block in re.findall(r"^((?:Current thread|Thread|Stack) .*\n(?:  .*\n)*)", text, re.MULTILINE):
-        found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', block, re.MULTILINE)
-        frames = tuple(Frame(phrases.printable(file), int(line), phrases.printable(name)) for file, line, name in found)
-        stacks.append((block.startswith("Current"), frames))
-    return stacks
+def _with_sighting(view: RankView, sighting: Sighting, loaders: list[Thread], with_stacks: bool) -> RankView:
+    sample = view.sample
+    if sighting.result == "gil-held" and sighting.threads:
+        sample = replace(sample, where=users_frame(sighting.threads[0].frames))
+    if sample.in_loader:
+        sample = replace(sample, held_up_by=phases.busy_loader_worker(loaders))
+    if with_stacks:
+        sample = replace(sample, threads=(*sighting.threads, *dict.fromkeys(loaders)))
+    return replace(view, sample=sample)

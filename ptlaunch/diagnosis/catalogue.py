@@ -283,12 +283,26 @@ _RUNNING = _stage(
         "collective-stalled",
         "a warning; 203 with --hang-timeout",
         (
-            "Some ranks have waited in a collective for --stall-report, and nothing has moved. It is the cause when"
-            " torch's own time-out ends the wait."
+            "Some ranks have had a collective or a transfer unfinished for --stall-report, and nothing has moved. It is"
+            " the cause when torch's own time-out or NCCL's watchdog ends the wait."
         ),
         (
             "Look at the odd rank's line. Unequal numbers of batches and rank-dependent branches are the usual reasons."
-            " If all ranks are in one collective, suspect the network."
+            " If no rank is absent, suspect the network or a GPU. A cycle means that ranks queue their operations in"
+            " different orders."
+        ),
+    ),
+    (
+        "no-progress",
+        "a warning; 203 with --hang-timeout",
+        (
+            "Training had begun, and for --stall-report no rank has moved, nor worked on the CPU, on I/O or on a GPU,"
+            " its child processes included. No rank is seen to wait for another. `ptlaunch status --check` does not"
+            " fail for it, since a job may rightly wait for a service."
+        ),
+        (
+            "Look at the line that it names: in a data loader's worker, on a lock, in an extension that holds the GIL,"
+            " or in a thread that keeps a rank from exiting."
         ),
     ),
     (

@@ -31,6 +31,10 @@ class Death:
     waited: float = 0.0
     """How long it had stood in a collective."""
     exit_call: ExitCall | None = None
+    from_native_thread: bool = True
+    """False if a thread of the script's is known to have raised the fatal signal."""
+    timed_out: bool = False
+    """It had outwaited NCCL's time-out, and ran on only because the watchdog aborted the operation."""
 
 
 def explain(death: Death) -> Failure:
@@ -50,6 +54,8 @@ def explain(death: Death) -> Failure:
         finding, weight = _exit_after(death, code, "catching", call.handling)
     else:
         finding, weight = _exit(view, code, call.frames if call else ()), "maybe"
+    if death.timed_out and number != signal.SIGKILL:
+        weight = "symptom"
     return Failure(Outcome(code, view.blame(finding)), weight)
 
 
@@ -139,11 +145,17 @@ def _signal(death: Death, number: int) -> tuple[Finding, Weight]:
     hint = "the signal came from outside ptlaunch; look for what sent it"
     if number in (*_CRASHES, signal.SIGABRT):
         hint = f"native code crashed; what it printed last is in the log of {view.host}"
-    if number == signal.SIGABRT and death.waited >= _LONG_WAIT:  # how NCCL's watchdog ends a rank that waited
+    message = f"{view.label} was killed by {exits.signal_name(number)}"
+    if number == signal.SIGABRT and _is_the_watchdogs_doing(death):
+        message += " after a long wait, which is how torch's watchdog ends one"
         weight = "symptom"
-    return Finding(
-        "worker-signal", f"{view.label} was killed by {exits.signal_name(number)}", hint, tuple(evidence)
-    ), weight
+    return Finding("worker-signal", message, hint, tuple(evidence)), weight
+
+
+def _is_the_watchdogs_doing(death: Death) -> bool:
+    if death.view.sample.uses_nccl or death.view.stillness.waited_long:
+        return death.view.stillness.waited_long and death.from_native_thread
+    return death.waited >= _LONG_WAIT  # another backend, whose time-out is not known
 
 
 def _oom_kill(death: Death, victim: str) -> Finding:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptlaunch.diagnosis import mismatches, stalls
+from ptlaunch.diagnosis import idleness, mismatches, stalls
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Outcome
 from ptlaunch.model.ranks import Failure, RankView
 
 _ORDER = ("cause", "maybe", "symptom")
 stall = stalls.explain
+no_progress = idleness.explain
 mismatch = mismatches.find
 
 

@@ -5,9 +5,10 @@ import re
 
 import psutil
 
+DEBUGGED = "stopped by a debugger"
 _CONDITIONS = {
     psutil.STATUS_STOPPED: "stopped (SIGSTOP)",
-    psutil.STATUS_TRACING_STOP: "stopped by a debugger",
+    psutil.STATUS_TRACING_STOP: DEBUGGED,
     psutil.STATUS_DISK_SLEEP: "in uninterruptible sleep (a disk, a network file system or a driver)",
 }
 

@@ -8,6 +8,12 @@ from ptlaunch.model.phrases import printable
 
 Phase = Literal["starting", "init_process_group", "running", "collective", "finished", "failed"]
 WAITING_PHASES = ("init_process_group", "collective")
+Doing = Literal["other", "call", "gpu-wait", "busy-in-c", "sleep", "backward", "destroy", "debugger"]
+"""What a main thread is at, where that matters to a stall.
+
+A `call` is into torch.distributed, and can block. A `gpu-wait` is a call that is known to wait for the GPU, such as
+`item`. Any other call can do so too, and then spins or polls, so that it is `busy-in-c`.
+"""
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,12 @@ def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
 class Thread:
     name: str
     frames: tuple[Frame, ...]
+    daemon: bool = False
+
+
+MAIN_THREAD = "MainThread"
+LOADER_WORKER = "DataLoader worker"
+"""The name under which the stack of a loader's process is listed among its rank's threads."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +68,41 @@ class Group:
 
     name: str
     started: int
+    """Operations that it has queued, ended or not. NCCL counts only collectives, and none that a graph replays."""
     pending: bool = False
     members: tuple[int, ...] | None = None
     """None for a group of the whole world, and for one too large to list."""
+    size: int | None = None
+    first: int | None = None
+    """Its first member. Groups that were split from one parent can share a name."""
+    position: int | None = None
+    """This rank's number within it."""
+    nccl: bool = False
+    timeout: float | None = None
+    """After which NCCL's watchdog ends a rank whose operation has not ended."""
+    recorded: bool = False
+    """Whether the flight recorder follows it."""
+    last_recorded: int = 0
+    """The number of the operation that NCCL's recorder saw last."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A collective or transfer that a rank has queued, and that has not ended."""
+
+    group: str
+    name: str
+    number: int
+    nccl: bool = False
+    elements: int = 0
+    dtype: str = ""
+    sends_to: tuple[int, ...] = ()
+    receives_from: tuple[int, ...] = ()
+    """Peers, by their position in the group."""
+
+    @property
+    def is_transfer(self) -> bool:
+        return bool(self.sends_to or self.receives_from)
 
 
 @dataclass(frozen=True)
@@ -101,27 +145,51 @@ class Sample:
     operation: str | None = None
     where: Frame | None = None
     in_loader: bool = False
-    modules: int = 0
-    activity: int = 0
-    """Grows with the communication that the groups' counts miss: MPI has none, and NCCL's leave out send and recv."""
     inits: tuple[InitCall, ...] = ()
     groups: tuple[Group, ...] = ()
     threads: tuple[Thread, ...] = ()
     handling: Raised | None = None
     """The exception whose `except` or `finally` block it is in."""
+    unfinished: tuple[Operation, ...] = ()
+    """The oldest first. They are read only in a stall."""
+    doing: Doing = "other"
+    peer: int | None = None
+    """The rank that its blocking send or recv names."""
+    held_up_by: Thread | None = None
+    """The loader's worker that it waits for, or the thread that keeps it from exiting."""
+    trains: bool = False
+    replays_graphs: bool = False
+
+    @property
+    def uses_nccl(self) -> bool:
+        return any(group.nccl for group in self.groups)
+
+    @property
+    def hides_operations(self) -> bool:
+        """Whether NCCL may run operations that are neither counted nor recorded."""
+        is_recorded = any(group.nccl and group.recorded for group in self.groups)
+        return self.uses_nccl and (self.replays_graphs or not is_recorded)
 
 
 @dataclass(frozen=True)
-class Update:
-    """A probe's answer, or with `exiting` its last words."""
+class Stillness:
+    """For how many seconds a rank has been seen not to do each thing."""
 
-    sample: Sample
-    stack: tuple[Frame, ...]
-    exiting: bool = False
-    raised: Raised | None = None
-    exit_call: ExitCall | None = None
-    tearing_down: bool = False
-    """It says only that the exit handlers have run."""
+    unmoved: float = 0.0
+    """No operation was queued, and none ended."""
+    same_place: float = 0.0
+    idle: float = 0.0
+    """Neither it nor its children worked on the CPU or on I/O."""
+    gpu_idle: float | None = None
+    """None if the driver does not say."""
+    wakes_soon: bool = False
+    """It is idle in one `time.sleep`, which is about to end."""
+    unanswered: bool = False
+    """It runs, but its probe does not answer, so its sample is old."""
+    long_waits: int = 0
+    """How often it has stood still for half of NCCL's time-out."""
+    waited_long: bool = False
+    """The last of those is so recent that the watchdog may yet end it."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +211,7 @@ class RankView:
     memory_bytes: int | None = None
     gpu_percent: int | None = None
     gpu_memory_bytes: int | None = None
+    stillness: Stillness = field(default_factory=Stillness)
 
     @property
     def label(self) -> str:

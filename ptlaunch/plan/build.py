@@ -9,7 +9,7 @@ from ptlaunch.model.host import HostFacts
 from ptlaunch.model.plan import RUN_DIR_VARIABLE, Plan, Topology
 from ptlaunch.model.settings import OPTIONS, Settings, spelling
 from ptlaunch.plan import command as commands
-from ptlaunch.plan import hardware
+from ptlaunch.plan import hardware, recorder
 from ptlaunch.plan.settings import misspelt_variables
 
 # torchrun takes defaults from PET_*, and frameworks take their rank from whichever of these they find first.
@@ -48,6 +48,9 @@ def build(
         if not environment.get(name):
             environment[name] = value
             notes.append(f"set {name}={value}")
+    if (size := recorder.variable_to_set(settings, host.torch, environment)) is not None:
+        environment[size] = recorder.SIZE
+        notes.append(f"set {size}={recorder.SIZE} to turn on torch's flight recorder, which shows who is stuck")
 
     warnings = [*topology.claims.warnings, *misspelt_variables(environ)]
     warnings += (finding.as_warning() for finding in hardware.warnings(nproc, topology, host, environ))

@@ -1,9 +1,8 @@
-"""A rank's progress in its process groups. All of this is private to torch, so any part may be missing."""
+"""A rank's process groups. All of this is private to torch, so any part may be missing."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import sys
 from typing import Any
 
@@ -11,69 +10,79 @@ _MOST_GROUPS = 64
 _MOST_MEMBERS = 128
 
 
-def _c10d() -> Any:
-    return sys.modules.get("torch.distributed.distributed_c10d")
+def _world() -> Any:
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
+def imported() -> bool:
+    return _world() is not None
 
 
 def initialised() -> bool:
-    return getattr(getattr(_c10d(), "_world", None), "default_pg", None) is not None
+    return getattr(_world(), "default_pg", None) is not None
 
 
-def progress() -> list[dict[str, Any]]:
-    groups = []
-    with contextlib.suppress(Exception):
-        world = _c10d()._world
-        for group, name in list(world.pg_names.items())[:_MOST_GROUPS]:
-            ranks = world.pg_group_ranks.get(group, ())
-            listed = group is not world.default_pg and len(ranks) <= _MOST_MEMBERS
-            groups.append({"name": str(name), "started": _started(group), "members": list(ranks) if listed else None})
-    return groups
+def _named_groups() -> list[tuple[Any, str]]:
+    return list(getattr(_world(), "pg_names", {}).items())[:_MOST_GROUPS]
 
 
-def _started(group: Any) -> int:
+def counts() -> list[int | None]:
+    """How many operations each group has started; None where its backend does not count."""
+    return [_started(group) for group, _ in _named_groups()]
+
+
+def _started(group: Any) -> int | None:
     try:
         return int(group._get_sequence_number_for_group())
     except Exception:
-        return 0
+        return None
 
 
-class Recorder:
-    """Asks torch's flight recorder which collectives have started and not ended."""
-
-    def __init__(self) -> None:
-        self.available = False
-        self.nccl_changes = 0
-        self._nccl: list[dict[str, str]] = []
-        self._asked: object = None
-        self._pending: dict[str, str | None] = {}
-
-    def pending(self, groups: list[dict[str, Any]]) -> dict[str, str | None]:
-        """Each waiting group's name, with the operation if it is known."""
-        gloo, nccl = self._summary("_dump_fr_trace_json"), self._summary("_dump_nccl_trace_json")
-        self.available = bool(gloo or nccl)
-        self.nccl_changes, self._nccl = self.nccl_changes + (nccl != self._nccl), nccl
-        if (gloo, nccl, groups) != self._asked:  # the full dump takes up to 0.1 s
-            self._asked, self._pending = (gloo, nccl, [dict(group) for group in groups]), {}
-            # NCCL's entries are left alone: dumping them queries CUDA events from this thread.
-            for started in _unfinished(nccl):
-                self._pending[next((g["name"] for g in groups if g["started"] == started), groups[0]["name"])] = None
-            if _unfinished(gloo):
-                for entry in reversed(self._dump("_dump_fr_trace_json", True).get("entries", ())):
-                    if entry.get("retired") is False:
-                        self._pending[entry["process_group"][0]] = entry["profiling_name"].rpartition(":")[2]
-        return self._pending
-
-    def _summary(self, function: str) -> list[dict[str, str]]:
-        return list(self._dump(function, False).get("pg_status", {}).values())
-
-    @staticmethod
-    def _dump(function: str, entries: bool) -> dict[str, Any]:
-        try:
-            return dict(json.loads(getattr(sys.modules["torch._C._distributed_c10d"], function)(entries, False)))
-        except Exception:
-            return {}
+def describe() -> list[dict[str, Any]]:
+    described = []
+    for group, name in _named_groups():
+        facts: dict[str, Any] = {"name": str(name), "started": _started(group) or 0}
+        described.append(facts)
+        with contextlib.suppress(Exception):
+            facts.update(_membership(group))
+        with contextlib.suppress(Exception):
+            facts.update(_nccl_facts(group))
+    return described
 
 
-def _unfinished(statuses: list[dict[str, str]]) -> list[int]:
-    counts = [(int(s.get("last_enqueued_collective", 0)), int(s.get("last_completed_collective", 0))) for s in statuses]
-    return [started for started, completed in counts if started > max(completed, 0)]
+def _membership(group: Any) -> dict[str, Any]:
+    world = _world()
+    ranks = world.pg_group_ranks[group]
+    listed = group is not world.default_pg and len(ranks) <= _MOST_MEMBERS
+    return {
+        "members": list(ranks) if listed else None,
+        "size": len(ranks),
+        "first": next(iter(ranks)),
+        "position": group.rank(),
+    }
+
+
+def _nccl_facts(group: Any) -> dict[str, Any]:
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # as with TORCH_DISTRIBUTED_DEBUG=DETAIL
+        if type(backend).__name__ == "ProcessGroupNCCL":
+            timeout = backend.options._timeout.total_seconds()
+            return {"nccl": True, "timeout": timeout, "uid": getattr(backend, "uid", None)}
+    return {}
+
+
+def built_an_optimizer() -> bool:
+    """torch marks an optimizer's `step` when the first of its class is built."""
+    base = getattr(sys.modules.get("torch.optim.optimizer"), "Optimizer", None)
+    kinds = [base] if base else []
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return any(getattr(vars(kind).get("step"), "hooked", False) for kind in kinds)
+
+
+def captured_a_graph() -> bool:
+    """By hand, or through torch.compile. A collective in a replayed CUDA graph is neither counted nor recorded."""
+    capture = getattr(sys.modules.get("torch.cuda.graphs"), "graph", None)
+    by_hand = getattr(capture, "default_capture_stream", None) is not None
+    return by_hand or "torch._inductor.cudagraph_trees" in sys.modules

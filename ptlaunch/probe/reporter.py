@@ -1,59 +1,51 @@
-"""The probe's thread and its line to the launcher."""
+"""The probe's thread, which sleeps until the launcher asks, and the worker's last words."""
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import builtins
 import contextlib
-import faulthandler
 import functools
-import json
 import os
 import signal
-import socket
 import sys
 import threading
-import time
+from _thread import allocate_lock, get_ident, start_new_thread  # by name, before gevent can replace them
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from . import groups, stacks
+from . import errors, groups, stacks
+from .descriptors import STACK_SIGNAL, Line, StackFile
+from .readings import Reader
 
 RUN_DIR = "_PTLAUNCH_RUN_DIR"
 SLOT = "_PTLAUNCH_SLOT"
 OWNER = "_PTLAUNCH_OWNER"
 """The process that speaks for the rank. Its children inherit the variable, and so know that they do not."""
-STACK_SIGNAL = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else None
-"""Makes faulthandler write all stacks to a file, which works even while the GIL is held."""
-_CHILD_POLL = 1.0
-_ASLEEP = 0.4
+_LONGEST_ANSWER = 2.0
 
 
 def start() -> None:
     if SLOT not in os.environ:
         return
+    address = Address(os.environ[RUN_DIR], int(os.environ[SLOT]))
     if os.environ.setdefault(OWNER, str(os.getpid())) == str(os.getpid()):
-        Reporter()
+        LastWords(Responder(address, is_child=False))
     else:
-        _thread.start_new_thread(_watch_child, (_thread.get_ident(),))
+        Responder(address, is_child=True)
 
 
-def _connect(**hello: Any) -> socket.socket:
-    line = socket.socket(socket.AF_UNIX)
-    line.settimeout(None)
-    try:
-        line.connect(os.path.join(os.environ[RUN_DIR], "probe"))
-        _send(line, slot=int(os.environ[SLOT]), pid=os.getpid(), **hello)
-    except BaseException:
-        line.close()
-        raise
-    return line
+class Address:
+    """Read once, since the script may clear its environment."""
 
+    def __init__(self, run_dir: str, slot: int) -> None:
+        self.run_dir, self.slot = run_dir, slot
 
-def _send(line: socket.socket, **message: Any) -> None:
-    line.sendall(json.dumps(message).encode() + b"\n", getattr(socket, "MSG_NOSIGNAL", 0))
+    def connect(self, **hello: Any) -> Line:
+        line = Line(os.path.join(self.run_dir, "probe"))
+        line.send({"slot": self.slot, "pid": os.getpid(), **hello}, wait=False)
+        return line
 
 
 def _is_launcher() -> bool:
@@ -65,21 +57,73 @@ def _is_launcher() -> bool:
     return os.path.basename(sys.argv[0]) == "torchrun" or bool(modules & launchers)
 
 
-def _watch_child(main: int) -> None:
-    """A child of the worker stays silent unless it waits in init_process_group, as self-spawned workers do."""
-    line = None
-    with contextlib.suppress(Exception):
-        while not groups.initialised():
-            time.sleep(_CHILD_POLL)
-            stack = stacks.of_frame(sys._current_frames()[main])
-            call = stacks.distributed_call(stack)
-            if stacks.inside(stack, "torch/utils/data/_utils/worker.py") or (line and not call):
-                break
-            if call and not line:
-                line = _connect(child_init={**stacks.init_arguments(call), "in_child": True})
-            del stack, call
-    if line:
-        line.close()
+def _fork_is_of_interest() -> bool:
+    """In a new fork: whether it may be a loader's worker, or a rank that the script spawns itself."""
+    stack = stacks.of_own_frame(sys._getframe())
+    if stacks.is_inside(stack, "multiprocessing/forkserver.py"):
+        return True
+    if not stacks.is_inside(stack, "multiprocessing/popen_fork.py"):
+        return False
+    return stacks.is_inside(stack, "/dataloader.py") or (groups.imported() and not groups.initialised())
+
+
+class Responder:
+    """Answers the launcher's questions about this process."""
+
+    def __init__(self, address: Address, is_child: bool) -> None:
+        self.address, self.pid, self.main = address, os.getpid(), get_ident()
+        self._busy = allocate_lock()
+        self._silenced = False
+        self._stack_file = StackFile(os.path.join(address.run_dir, f"stack-{self.pid}"), for_crashes=not is_child)
+        self.reader = Reader(self.main, self._stack_file)
+        descriptor = self._stack_file.descriptor
+        stack_file = {"number": descriptor.number, "inode": descriptor.identity[1]}
+        try:
+            self.line = address.connect(is_child=is_child, nested=_is_launcher(), stack_file=stack_file)
+        except OSError:
+            self._stack_file.close()
+            raise
+        if is_child:
+            atexit.register(self.silence)
+        os.register_at_fork(after_in_child=self._forked)
+        # Not a threading.Thread, so that the script's own view of its threads is unchanged.
+        start_new_thread(self._serve, ())
+
+    def silence(self) -> None:
+        """After this the thread stays out of torch: a thread inside C++ as Python shuts down aborts the process."""
+        if os.getpid() == self.pid and not self._silenced:
+            self._silenced = True
+            if self._busy.acquire(timeout=_LONGEST_ANSWER):
+                self._busy.release()
+
+    def _forked(self) -> None:
+        if not self.pid:  # a fork of a fork
+            return
+        self.pid = 0
+        with contextlib.suppress(Exception):
+            self.line.descriptor.close()
+            self._stack_file.close()
+            if _fork_is_of_interest():
+                Responder(self.address, is_child=True)
+
+    def _serve(self) -> None:
+        # Other signals must interrupt the script's threads. The launcher's must not, so it is sent to this one.
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {STACK_SIGNAL or 0})
+        with contextlib.suppress(Exception):
+            self.line.send({"thread": threading.get_native_id(), "takes_signal": self._stack_file.takes_signal()})
+            while question := self.line.receive():
+                with self._busy:
+                    if not self._silenced:
+                        self.line.send({"reading": self._answer(question[0])})
+        with contextlib.suppress(Exception):
+            if not self._stack_file.descriptor.is_ours():
+                self._stack_file.close()
+
+    def _answer(self, question: int) -> dict[str, Any]:
+        try:
+            return self.reader.answer(question)
+        except Exception:
+            return {"failed": True}
 
 
 class _AfterExitHandlers:
@@ -92,25 +136,13 @@ class _AfterExitHandlers:
         self._act()
 
 
-class Reporter:
-    def __init__(self) -> None:
-        self._pid, self._main = os.getpid(), _thread.get_ident()
-        self._busy = _thread.allocate_lock()
-        self._over = self._was_initialised = False
-        self._recorder = groups.Recorder()
-        self._last_progress: list[int] = []
-        self._calls_seen = 0
-        self._main_used = self._main_ran_at = 0.0
+class LastWords:
+    """Tells the launcher how the script ends. All of this runs in the script's main thread."""
+
+    def __init__(self, responder: Responder) -> None:
+        self._responder = responder
+        self._said = False
         self._exit_words: dict[str, Any] = {}
-        self._dump = os.open(
-            os.path.join(os.environ[RUN_DIR], f"stack-{self._pid}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
-        )
-        self._handles_faults = not faulthandler.is_enabled()
-        if self._handles_faults:
-            faulthandler.enable(self._dump)
-        if STACK_SIGNAL:
-            faulthandler.register(STACK_SIGNAL, self._dump)
-        self._line = _connect(nested=_is_launcher())
         atexit.register(self._say_goodbye)
         atexit.register(id, _AfterExitHandlers(self._tell_teardown))
         with contextlib.suppress(AttributeError):  # an exception is told before Python waits for other threads
@@ -118,76 +150,9 @@ class Reporter:
         for module in (sys, builtins):
             if hasattr(module, "exit"):
                 vars(module)["exit"] = self._noting(module.exit)
-        os.register_at_fork(after_in_child=self._forget)
-        # Not a threading.Thread, so that the script's own view of its threads is unchanged.
-        _thread.start_new_thread(self._serve, ())
 
-    def _forget(self) -> None:
-        if self._line.fileno() < 0:
-            return
-        with contextlib.suppress(Exception):
-            self._line.close()
-            if self._handles_faults:
-                faulthandler.disable()
-            by_multiprocessing = stacks.inside(stacks.of_frame(sys._getframe()), "multiprocessing/popen_fork.py")
-            if by_multiprocessing and "torch" in sys.modules and not (self._was_initialised or groups.initialised()):
-                _thread.start_new_thread(_watch_child, (_thread.get_ident(),))
-
-    def _serve(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals must interrupt the script's threads
-        with contextlib.suppress(OSError):
-            while requests := self._line.recv(256):
-                with self._busy, contextlib.suppress(Exception):
-                    if not self._over:
-                        self._answer(b"s" in requests)
-
-    def _answer(self, with_threads: bool) -> None:
-        frames = sys._current_frames()
-        del frames[_thread.get_ident()]  # a cycle through this frame would keep the script's tensors alive
-        stack = stacks.of_frame(frames.get(self._main))
-        sample = self._sample(stack)
-        sample["handling"] = stacks.describe_origin(stacks.being_handled(self._main))
-        if with_threads:
-            sample["threads"] = stacks.threads(frames)
-        _send(self._line, sample=sample, stack=stacks.describe(stack))
-
-    def _sample(self, stack: stacks.Stack) -> dict[str, Any]:
-        call = stacks.distributed_call(stack)
-        operation = call.f_code.co_name if call else None
-        if call and operation == "init_process_group":
-            return {"phase": operation, "operation": operation, "inits": [stacks.init_arguments(call)]}
-        progress = groups.progress()
-        self._was_initialised |= bool(progress)
-        counts = [group["started"] for group in progress]
-        pending: dict[str, str | None] = {}
-        if progress and counts == self._last_progress:  # a rank that is moving needs no closer look
-            pending = self._recorder.pending(progress)
-            backward = [f for f in stacks.inside(stack, "torch/autograd/__init__.py") if f.f_code.co_name == "backward"]
-            if backward and not (call or self._recorder.available) and any(counts):
-                call, operation = backward[0], "backward"
-        if call and call.f_trace_lines:  # the flag, which only debuggers read, marks a call as seen
-            call.f_trace_lines = False
-            self._calls_seen += 1
-        self._last_progress = counts
-        for group in progress:
-            group["pending"] = group["name"] in pending
-        # An asynchronous operation of gloo's holds up only a rank that sleeps on it. NCCL's, which have no name, spin.
-        waits = (self._main_sleeps() and pending) or None in pending.values()
-        return {
-            "phase": "collective" if operation or waits else "running" if self._was_initialised else "starting",
-            "operation": operation or next(iter(pending.values()), None),
-            "groups": progress,
-            "activity": self._calls_seen + self._recorder.nccl_changes,
-            "in_loader": bool(stacks.inside(stack, "torch/utils/data/")),
-            "modules": len(sys.modules),
-        }
-
-    def _main_sleeps(self) -> bool:
-        with contextlib.suppress(AttributeError, OSError):
-            used = time.clock_gettime(time.pthread_getcpuclockid(self._main))
-            if used != self._main_used:
-                self._main_used, self._main_ran_at = used, time.monotonic()
-        return time.monotonic() > self._main_ran_at + _ASLEEP
+    def _is_own_process(self) -> bool:
+        return os.getpid() == self._responder.pid
 
     def _noting(self, plain_exit: Any) -> Any:
         """Hydra and many scripts catch every exception and exit, and Python keeps no trace of what they caught."""
@@ -195,7 +160,8 @@ class Reporter:
         @functools.wraps(plain_exit)
         def noting_exit(*args: Any, **keywords: Any) -> Any:
             with contextlib.suppress(Exception):
-                if args and args[0] not in (None, 0) and (os.getpid(), _thread.get_ident()) == (self._pid, self._main):
+                in_main_thread = self._is_own_process() and get_ident() == self._responder.main
+                if args and args[0] not in (None, 0) and in_main_thread:
                     self._note_exit(args[0] % 256 if isinstance(args[0], int) else 1, sys._getframe(1))
             return plain_exit(*args, **keywords)
 
@@ -207,35 +173,30 @@ class Reporter:
         if isinstance(error, SystemExit) and self._exit_words:
             self._exit_words["exit_call"]["code"] = code
             return
-        call: dict[str, Any] = {"code": code, "frames": stacks.describe(stacks.of_frame(caller))}
+        call: dict[str, Any] = {"code": code, "frames": stacks.describe(stacks.of_own_frame(caller))}
         self._exit_words = {"exit_call": call}
         if isinstance(error, Exception):
-            call["handling"] = stacks.describe_exception(error)
-            self._exit_words.update(self._scene(error))
-
-    def _scene(self, error: BaseException | None) -> dict[str, Any]:
-        stack = stacks.of_traceback(error.__traceback__ if error else None)
-        origin = stacks.describe_origin(error.__context__ if error else None)
-        return {"sample": {**self._sample(stack), "handling": origin}, "stack": stacks.describe(stack)}
+            call["handling"] = errors.describe(error)
+            self._exit_words["reading"] = self._responder.reader.last_look(error)
 
     def _tell_exception(self) -> None:
-        if stacks.uncaught() is not None:
+        if errors.uncaught() is not None:
             self._say_goodbye()
 
     def _tell_teardown(self) -> None:
-        if self._over and os.getpid() == self._pid:
+        if self._said and self._is_own_process():
             with contextlib.suppress(Exception):
-                _send(self._line, tearing_down=True, sample={}, stack=[])
+                self._responder.line.send({"tearing_down": True}, wait=False)
 
     def _say_goodbye(self) -> None:
-        """After this the thread stays out of torch: a thread inside C++ as Python shuts down aborts the process."""
-        if os.getpid() != self._pid or self._over:
+        responder = self._responder
+        if self._said or not self._is_own_process():
             return
-        self._busy.acquire(timeout=2)
-        self._over = True
+        self._said = True
+        responder.silence()
         with contextlib.suppress(Exception):
-            error = stacks.uncaught()
-            ending = {"raised": stacks.describe_exception(error)} if error else self._exit_words
-            _send(self._line, exiting=True, **{**self._scene(error), **ending})
-        with contextlib.suppress(RuntimeError):
-            self._busy.release()
+            if not responder.line.descriptor.is_ours():
+                responder.line = responder.address.connect()
+            error = errors.uncaught()
+            ending = {"raised": errors.describe(error)} if error else self._exit_words
+            responder.line.send({"exiting": True, "reading": responder.reader.last_look(error), **ending}, wait=False)

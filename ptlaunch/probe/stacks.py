@@ -1,71 +1,99 @@
-"""What a worker's stack says about its phase."""
+"""Stacks and the calls in them, as the launcher is told of them."""
 
 from __future__ import annotations
 
 import os
 import sys
 import threading
+from _thread import get_ident
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    Stack = list[tuple[FrameType, int]]
+from . import frames
+from .frames import Place
 
 _MOST_FRAMES = 60
 _MOST_THREADS = 32
-_BLOCKING = ("all_", "barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter", "send", "recv", "new_")
+_C10D = "torch/distributed/distributed_c10d.py"
+_PEER_ARGUMENT = {"send": "dst", "recv": "src"}
 
 
-def of_frame(frame: FrameType | None) -> Stack:
-    """Innermost first."""
+def of_own_frame(frame: FrameType | None) -> list[Place]:
+    """For a frame of the calling thread. Innermost first."""
     stack = []
     while frame is not None:
-        stack.append((frame, frame.f_lineno or 0))
+        stack.append(Place(frame.f_code, frame.f_lineno, frame.f_lasti))
         frame = frame.f_back
     return stack
 
 
-def of_traceback(traceback: TracebackType | None) -> Stack:
+def of_traceback(traceback: TracebackType | None) -> list[Place]:
     stack = []
     while traceback is not None:
-        stack.append((traceback.tb_frame, traceback.tb_lineno or 0))
+        stack.append(Place(traceback.tb_frame.f_code, traceback.tb_lineno, traceback.tb_lasti))
         traceback = traceback.tb_next
     return stack[::-1]
 
 
-def describe(stack: Stack) -> list[dict[str, Any]]:
+def describe(stack: list[Place]) -> list[dict[str, Any]]:
     kept = stack if len(stack) <= _MOST_FRAMES else stack[: _MOST_FRAMES - 10] + stack[-10:]
-    return [{"file": f.f_code.co_filename, "line": line, "function": f.f_code.co_name} for f, line in kept]
+    return [{"file": place.code.co_filename, "line": place.line or 0, "function": place.code.co_name} for place in kept]
 
 
-def threads(frames: dict[int, FrameType]) -> list[dict[str, Any]]:
-    known = [thread for thread in threading.enumerate() if thread.ident in frames][:_MOST_THREADS]
-    return [{"name": thread.name, "frames": describe(of_frame(frames[thread.ident or 0]))} for thread in known]
+def describe_threads(stacks: dict[int, list[Place]], main: int) -> list[dict[str, Any]]:
+    """The main thread first. Python code also runs in threads that `threading` does not know, such as autograd's."""
+    known = {thread.ident: thread for thread in threading.enumerate()}
+    others = [ident for ident in stacks if ident not in (main, get_ident())]
+    described: list[dict[str, Any]] = [{"name": "MainThread", "frames": describe(stacks.get(main, []))}]
+    for ident in others[::-1][: _MOST_THREADS - 1]:  # the oldest first
+        thread = known.get(ident)
+        name = thread.name if thread else "unnamed"
+        described.append({"name": name, "frames": describe(stacks[ident]), "daemon": not thread or thread.daemon})
+    return described
 
 
-def inside(stack: Stack, path: str) -> list[FrameType]:
-    return [frame for frame, _ in stack if path in frame.f_code.co_filename]
+def is_inside(stack: list[Place], path: str) -> bool:
+    return any(path in place.code.co_filename for place in stack)
 
 
-def distributed_call(stack: Stack) -> FrameType | None:
-    """The outermost call into torch.distributed that can wait for other ranks."""
-    for frame in reversed(inside(stack, "torch/distributed/distributed_c10d.py")):
-        if frame.f_code.co_name.startswith(("init_process_group", *_BLOCKING)):
-            return frame
-    return None
+def describe_call(stack: list[Place]) -> dict[str, Any]:
+    """The arguments that say whom a call into torch.distributed waits for.
+
+    They are read from the running call's own variables, so that nothing has to wrap it.
+    """
+    for place in reversed(stack):
+        name = place.code.co_name
+        if place.code.co_filename.endswith(_C10D) and (name == "init_process_group" or name in _PEER_ARGUMENT):
+            return _describe_arguments(name, frames.variables(place.code))
+    return {}
 
 
-def init_arguments(frame: FrameType) -> dict[str, Any]:
-    """Read from the running call's own variables, so that nothing has to wrap it."""
-    from urllib.parse import parse_qs, urlparse  # torch has imported it
+def describe_failed_call(traceback: TracebackType | None) -> dict[str, Any]:
+    """The same for a call that has raised."""
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if code.co_filename.endswith(_C10D):
+            return _describe_arguments(code.co_name, traceback.tb_frame.f_locals)
+        traceback = traceback.tb_next
+    return {}
 
-    given = frame.f_locals
-    url = urlparse(given.get("init_method") or "")
+
+def _describe_arguments(function: str, given: dict[str, Any]) -> dict[str, Any]:
+    if given and function == "init_process_group":
+        return {"init": _init_arguments(given)}
+    if function in _PEER_ARGUMENT:
+        return {"peer": _integer(given.get(_PEER_ARGUMENT[function]))}
+    return {}
+
+
+def _init_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    parse = sys.modules["urllib.parse"]  # torch has imported it
+    url = parse.urlparse(given.get("init_method") or "")
 
     def number(name: str) -> int | None:
         from_env = os.environ.get(name.upper()) if url.scheme == "env" else None
         value = given.get(name)
-        return _integer(value if _integer(value) is not None else parse_qs(url.query).get(name, [from_env])[0])
+        return _integer(value if _integer(value) is not None else parse.parse_qs(url.query).get(name, [from_env])[0])
 
     addr, port = None, None
     if url.scheme == "env":
@@ -83,57 +111,24 @@ def init_arguments(frame: FrameType) -> dict[str, Any]:
 
 
 def _integer(value: object) -> int | None:
-    return int(str(value)) if str(value).isdigit() else None
+    """Never of a tensor, whose text could wait for a GPU."""
+    return int(value) if isinstance(value, (int, str)) and str(value).isdigit() else None
 
 
-def uncaught() -> BaseException | None:
-    """The exception that ended the main program. Python stores it before it calls any excepthook."""
-    error: BaseException | None = getattr(sys, "last_value", None)
-    traceback = getattr(sys, "last_traceback", None)
-    # Test runners and consoles store exceptions that they have handled in the same place.
-    from_the_top = traceback is None or traceback.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
-    return error if from_the_top else None
-
-
-def describe_exception(error: BaseException) -> dict[str, Any]:
-    frames = describe(of_traceback(error.__traceback__))
-    if isinstance(error, SyntaxError) and error.filename:
-        frames.insert(0, {"file": error.filename, "line": error.lineno or 0, "function": "<module>"})
-    chain: list[str] = []
-    earlier = error.__cause__ or error.__context__
-    while earlier is not None and len(chain) < 4:
-        chain.append(f"{_name(earlier)}: {_text(earlier)}")
-        earlier = earlier.__cause__ or earlier.__context__
-    return {"type": _name(error), "message": _text(error), "frames": frames, "chain": chain}
-
-
-def being_handled(thread: int) -> BaseException | None:
-    if not hasattr(sys, "_current_exceptions"):  # before Python 3.10
+def callee(place: Place) -> str | None:
+    """The name of the C function that an innermost frame is calling, such as `item`, going by its bytecode."""
+    dis = sys.modules.get("dis")  # torch has imported it
+    if dis is None:
         return None
-    found: Any = sys._current_exceptions().get(thread)  # a triple until 3.12
-    error: BaseException | None = found[1] if isinstance(found, tuple) else found
-    return error
+    so_far = [step for step in dis.get_instructions(place.code) if step.offset <= place.instruction]
+    for step in reversed(so_far):
+        loads_a_name = step.opcode in dis.hasname and step.opname.startswith("LOAD_")
+        if loads_a_name and _start(step) == _start(so_far[-1]):  # a call starts where its callee does, unlike arguments
+            return str(step.argval)
+    return None
 
 
-def describe_origin(error: BaseException | None) -> dict[str, Any] | None:
-    """The first exception of a chain. Its own `__str__` is not called, since that could wait for a GPU."""
-    for _ in range(8):
-        if error is not None and isinstance(error.__context__, Exception):
-            error = error.__context__
-    if not isinstance(error, Exception):
-        return None
-    message = " ".join(word for word in error.args if isinstance(word, str))
-    return {"type": _name(error), "message": message[:800], "frames": describe(of_traceback(error.__traceback__))}
-
-
-def _name(error: BaseException) -> str:
-    kind = type(error)
-    return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
-
-
-def _text(error: BaseException) -> str:
-    try:
-        text = str(error).strip()
-    except Exception:
-        return "<its __str__ failed>"
-    return text if len(text) <= 800 else f"{text[:500]} ... {text[-300:]}"
+def _start(instruction: Any) -> tuple[int, int] | None:
+    """None before Python 3.11."""
+    positions = getattr(instruction, "positions", None)
+    return (positions.lineno, positions.col_offset) if positions else None

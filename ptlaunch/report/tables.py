@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ptlaunch.model import phrases
 from ptlaunch.model.plan import Plan
-from ptlaunch.model.ranks import JobView, RankView, SharedStack
+from ptlaunch.model.ranks import LOADER_WORKER, JobView, RankView, SharedStack
 from ptlaunch.report import documents
 from ptlaunch.report.console import render
 
@@ -52,6 +52,8 @@ def plan(planned: Plan, command: Sequence[str]) -> list[str]:
 
 
 def _phase(view: RankView) -> str:
+    if view.sample.doing == "debugger":
+        return "in a debugger"
     operation = view.sample.operation if view.phase == "collective" else None
     return (f"in {operation}" if operation else view.phase) + (f", {view.condition}" if view.condition else "")
 
@@ -95,7 +97,8 @@ def status(job: JobView) -> list[str]:
 
 def _stack(stack: SharedStack) -> list[str]:
     frames = stack.thread.frames
-    lines = [f"{phrases.numbered('rank', stack.ranks)}, thread {stack.thread.name}"]
+    name = LOADER_WORKER if stack.thread.name == LOADER_WORKER else f"thread {stack.thread.name}"
+    lines = [f"{phrases.numbered('rank', stack.ranks)}, {name}"]
     own = [frame for frame in frames if frame.is_users]
     lines += (f"  {frame.file}:{frame.line} in {frame.function}" for frame in own)
     called = frames[: frames.index(own[0])] if own else frames

@@ -145,7 +145,7 @@ class Attempt:
             failures = list(self._failures.values())
         if self.watch.mismatch and all(failure.weight == "symptom" for failure in failures):
             return Outcome(exits.CONFIG, self.watch.mismatch.as_error())
-        return self._judge.verdict(failures, self._post_mortem or ())
+        return self._judge.verdict(failures, self.watch.long_waits.before_the_end(self._post_mortem or ()))
 
     def _keep_post_mortem(self, ranks: list[RankView], _silent: set[Member]) -> None:
         self._post_mortem = ranks

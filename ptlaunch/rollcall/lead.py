@@ -191,12 +191,12 @@ class Lead:
 
     # Status
 
-    def _survey(self, detail: m.Detail, done: surveys.Done) -> None:
+    def _survey(self, detail: m.Detail, done: surveys.Done, in_stall: bool = False) -> None:
         members = self.membership.attempt.members if self.membership.attempt else self.membership.present
-        self.outbox.tell(members, m.Survey(self._surveys.open(members, self._now, done), detail))
+        self.outbox.tell(members, m.Survey(self._surveys.open(members, self._now, done), detail, in_stall))
 
     def _survey_attempt(self, stacks: bool, done: surveys.Done) -> None:
-        self._survey("stacks" if stacks else "phase", done)
+        self._survey("stacks" if stacks else "phase", done, in_stall=True)
 
     def _show(self, asker: Member, ask_id: int, ranks: list[RankView], silent: set[Member]) -> None:
         job = self.membership

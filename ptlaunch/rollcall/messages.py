@@ -57,10 +57,12 @@ class Report:
     since_collective: float | None = None
     waiting: bool = False
     odd_init: bool = False
+    long_waits: int = 0
+    """How often its ranks have stood still for half of NCCL's time-out."""
 
     def differs_from(self, other: "Report") -> bool:
         """In more than its clocks, so that it should not wait for the next heartbeat."""
-        names = ("state", "failures", "signal", "odd_init")
+        names = ("state", "failures", "signal", "odd_init", "long_waits")
         return any(getattr(self, name) != getattr(other, name) for name in names)
 
 
@@ -190,6 +192,8 @@ class Verdict:
 class Survey:
     id: int
     detail: Detail
+    in_stall: bool = False
+    """The job seems stuck or has failed, which is worth a closer look than `status` takes."""
 
 
 @dataclass(frozen=True)

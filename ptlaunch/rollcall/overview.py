@@ -24,7 +24,8 @@ def running(attempt: Attempt, present: Sequence[Member], silent: set[Member]) ->
     nodes += (_node(member, "spare", silent) for member in present if member not in attempt.starts)
     stuck = attempt.watch.mismatch or attempt.watch.stall
     state = "stopping" if attempt.stop else "stalled" if stuck else "running"
-    return JobView(state, attempt.number, _in_order(nodes), findings=(stuck,) if stuck else ())
+    finding = stuck or attempt.watch.no_progress  # a job may rightly wait for a service, so that is not `stalled`
+    return JobView(state, attempt.number, _in_order(nodes), findings=(finding,) if finding else ())
 
 
 def forming(

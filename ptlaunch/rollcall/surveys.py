@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ptlaunch.model.ranks import RankView, SharedStack, Thread
+from ptlaunch.model.ranks import MAIN_THREAD, RankView, SharedStack, Thread
 from ptlaunch.rollcall.messages import Answer
 from ptlaunch.rollcall.roster import Member
 
@@ -53,4 +53,4 @@ def merge_stacks(ranks: Sequence[RankView]) -> tuple[SharedStack, ...]:
         for thread in view.sample.threads:
             owners.setdefault(thread, {})[view.rank] = None
     stacks = [SharedStack(tuple(numbers), thread) for thread, numbers in owners.items()]
-    return tuple(sorted(stacks, key=lambda stack: (stack.thread.name != "MainThread", len(stack.ranks))))
+    return tuple(sorted(stacks, key=lambda stack: (stack.thread.name != MAIN_THREAD, len(stack.ranks))))

@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import RankView
+from ptlaunch.model.ranks import MAIN_THREAD, RankView
 from ptlaunch.model.settings import Settings
+from ptlaunch.rollcall.long_waits import LongWaits
 from ptlaunch.rollcall.messages import Notice
 from ptlaunch.rollcall.outbox import Judge, Outbox
 from ptlaunch.rollcall.roster import Member
 from ptlaunch.rollcall.surveys import Done, merge_stacks
 
 _BETWEEN_SURVEYS = 1.0
+_LONGEST_BETWEEN_SURVEYS = 10.0
+_SAMPLING_LAG = 2.0
 _MOST_STACKS = 4
 _MOST_FRAMES = 8
 
@@ -27,68 +30,106 @@ class Watch:
         survey: Callable[[bool, Done], None],
         now: float,
     ) -> None:
-        self._members, self._settings, self._judge, self._outbox, self._survey = (
-            members,
-            settings,
-            judge,
-            outbox,
-            survey,
-        )
+        self._members, self._settings, self._judge = members, settings, judge
+        self._outbox, self._survey = outbox, survey
         self._now = self._moved = self._next_survey = now
-        self._stalled_since = 0.0
+        self._warned_since = 0.0
+        self._torchs_timeout = math.inf
+        self.long_waits = LongWaits()
         self.stall: Finding | None = None
+        self.no_progress: Finding | None = None
         self.mismatch: Finding | None = None
         self.hang: Outcome | None = None
 
     def heard(self, member: Member, now: float) -> None:
         self._moved = max(self._moved, now - member.report.still)
+        self.long_waits.heard(member)
 
     def tick(self, now: float) -> None:
         self._now = now
         # Transit time makes the same movement look a little later in each report.
-        if self.stall and self._moved > self._stalled_since + self._settings.patience / 2:
-            text = f"progress has resumed after {phrases.seconds(self._moved - self._stalled_since)}"
-            self._outbox.tell(self._members, Notice(text=text))
-            self.stall = None
-        if self.mismatch and not any(member.report.odd_init for member in self._members):
+        if (self.stall or self.no_progress) and self._moved > self._warned_since + self._settings.patience / 2:
+            self._resumed(self._moved - self._warned_since)
+        odd_init = any(member.report.odd_init for member in self._members)
+        if not odd_init:
             self.mismatch = None  # a name that lagged has resolved, say
-        if now < self._next_survey or not any(member.report.waiting for member in self._members):
+        if self.long_waits.take_turn():
+            self._survey(False, self.long_waits.keep)
+        if now < self._next_survey:
             return
         hung = self._overdue(self._settings.hang_timeout)
-        odd = not (self.mismatch or self.stall) and any(member.report.odd_init for member in self._members)
-        if hung or odd or (not self.stall and self._overdue(self._settings.stall_report)):
+        unexplained = (odd_init and not self.mismatch) or self._overdue(self._settings.stall_report)
+        if hung or (unexplained and not self.stall):
             self._next_survey = math.inf
-            self._survey(hung, self._judge_survey)
+            self._survey(hung, lambda ranks, silent: self._judge_survey(ranks, silent, has_stacks=hung))
 
     def _overdue(self, limit: float | None) -> bool:
         return limit is not None and self._now - self._moved >= limit
 
-    def _judge_survey(self, ranks: list[RankView], silent: set[Member]) -> None:
+    def _resumed(self, waited: float) -> None:
+        text = f"progress has resumed after {phrases.seconds(waited)}"
+        if self.stall and waited >= self._torchs_timeout - _SAMPLING_LAG:
+            limit = phrases.seconds(self._torchs_timeout)
+            text = f"the wait has ended, but it reached torch's time-out ({limit}), so its watchdog may end the job"
+        self._outbox.tell(self._members, Notice(text=text))
+        self.stall = self.no_progress = None
+
+    def _judge_survey(self, ranks: list[RankView], silent: set[Member], has_stacks: bool) -> None:
         self._next_survey = self._now + _BETWEEN_SURVEYS
         if not self.mismatch and (mismatch := self._judge.mismatch(ranks)):
             self.mismatch = mismatch.as_warning()
             self._outbox.tell(self._members, Notice(self.mismatch))
         if not self._overdue(self._settings.patience):
             return
-        finding = self.mismatch or self._judge.stall(ranks, self._now - self._moved)
-        if finding is None:
-            return
+        may_end = has_stacks and self._overdue(self._settings.hang_timeout)
+        if finding := self.mismatch or self._judge.stall(ranks, self._now - self._moved):
+            self._stalled(finding, ranks, silent, may_end)
+        else:
+            self._nobody_waits(ranks, may_end)
+
+    def _stalled(self, finding: Finding, ranks: list[RankView], silent: set[Member], may_end: bool) -> None:
         if silent:
             finding = finding.adding(f"no answer from {phrases.listing(sorted(member.label for member in silent))}")
-        if self._overdue(self._settings.hang_timeout):
-            limit = f"--hang-timeout ({phrases.seconds(self._settings.hang_timeout or 0)}) ended the attempt"
-            self.hang = Outcome(exits.HANG, finding.as_error().adding(f"{limit}; the stacks are above"))
-            for line in _stack_lines(ranks):
-                self._outbox.tell(self._members, Notice(text=line))
+        if may_end:
+            self._end(finding, ranks)
         elif not self.stall:
-            self.stall, self._stalled_since = finding.as_warning(), self._moved
+            self.stall, self.no_progress, self._warned_since = finding.as_warning(), None, self._moved
+            timeouts = [group.timeout for view in ranks for group in view.sample.groups if group.timeout]
+            self._torchs_timeout = min(timeouts, default=math.inf)
             if not self.mismatch:
                 self._outbox.tell(self._members, Notice(self.stall))
+
+    def _nobody_waits(self, ranks: list[RankView], may_end: bool) -> None:
+        """The ranks may be working alone, and for hours, so they are asked less often."""
+        settings = self._settings
+        self._next_survey = self._now + max(_BETWEEN_SURVEYS, min(settings.patience / 6, _LONGEST_BETWEEN_SURVEYS))
+        if may_end and (finding := self._judge.no_progress(ranks, settings.hang_timeout or math.inf)):
+            self._end(finding, ranks)
+            return
+        finding = self._judge.no_progress(ranks, settings.stall_report or math.inf)
+        if finding and not (self.no_progress or self.stall):
+            self.no_progress, self._warned_since = finding.as_warning(), self._moved
+            self._outbox.tell(self._members, Notice(self.no_progress))
+        elif self.no_progress and any(_has_worked(view, settings.patience) for view in ranks):
+            self._outbox.tell(self._members, Notice(text="progress has resumed: the ranks are working again"))
+            self.no_progress = None
+
+    def _end(self, finding: Finding, ranks: list[RankView]) -> None:
+        limit = f"--hang-timeout ({phrases.seconds(self._settings.hang_timeout or 0)}) ended the attempt"
+        self.hang = Outcome(exits.HANG, finding.as_error().adding(f"{limit}; the stacks are above"))
+        for line in _stack_lines(ranks):
+            self._outbox.tell(self._members, Notice(text=line))
+
+
+def _has_worked(view: RankView, lately: float) -> bool:
+    gpu_idle = view.stillness.gpu_idle
+    idle = min(view.stillness.idle, math.inf if gpu_idle is None else gpu_idle)
+    return view.phase not in ("finished", "failed") and idle < lately
 
 
 def _stack_lines(ranks: Sequence[RankView]) -> list[str]:
     lines = []
-    for stack in [stack for stack in merge_stacks(ranks) if stack.thread.name == "MainThread"][:_MOST_STACKS]:
+    for stack in [stack for stack in merge_stacks(ranks) if stack.thread.name == MAIN_THREAD][:_MOST_STACKS]:
         lines.append(f"stack of {phrases.numbered('rank', stack.ranks)}, innermost first:")
         frames = [frame for at, frame in enumerate(stack.thread.frames) if at < 2 or frame.is_users]
         lines += (f"    {frame.file}:{frame.line} in {frame.function}" for frame in frames[:_MOST_FRAMES])

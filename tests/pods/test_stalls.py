@@ -187,7 +187,7 @@ HEALTHY = {
     """,
     "overlapped": """
         dist.init_process_group("gloo"); early = rank == 0 and dist.barrier(async_op=True)
-        for _ in range(70): time.sleep(0.1)
+        for _ in range(70): sum(range(10**6)); time.sleep(0.1)
         (early or dist.barrier(async_op=True)).wait()
     """,
     "never-distributed": "time.sleep(7)",

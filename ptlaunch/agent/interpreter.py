@@ -1,0 +1,119 @@
+"""One Python process of a rank, as the launcher knows it through its probe."""
+
+import asyncio
+import contextlib
+import os
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ptlaunch.diagnosis import dumps, work
+from ptlaunch.diagnosis.progress import Progress
+from ptlaunch.host import processes, usage
+from ptlaunch.model.ranks import Thread
+from ptlaunch.model.readings import Hello, Reading, Update
+from ptlaunch.probe import readings as questions
+from ptlaunch.probe.descriptors import STACK_SIGNAL
+from ptlaunch.supervisor.children import send_signal
+
+_HALF_OF_ANSWER_TIME = 0.5
+_DUMP_TIMEOUT = 0.5
+_MOST_DUMP_BYTES = 2**18
+_MOST_UNANSWERED = 32
+
+
+@dataclass(frozen=True)
+class Sighting:
+    result: Literal["answered", "gil-held", "silent"]
+    threads: tuple[Thread, ...] = ()
+
+
+class Interpreter:
+    def __init__(self, hello: Hello, line: asyncio.StreamWriter) -> None:
+        self._clock = asyncio.get_running_loop().time
+        self.pid, self.is_child, self._stack_file = hello.pid, hello.is_child, hello.stack_file
+        self._line = line
+        self.connected = True
+        self.probe_thread: int | None = None
+        self.progress = Progress(self._clock())
+        self._takes_signal = False
+        self._unanswered: deque[asyncio.Future[Reading]] = deque()
+        self._dumping: asyncio.Task[Sighting] | None = None
+
+    def poll(self) -> None:
+        if not self._unanswered:
+            self._ask(questions.PULSE)
+
+    def take(self, update: Update) -> None:
+        if update.thread:
+            self.probe_thread, self._takes_signal = update.thread, update.takes_signal
+        if not update.reading:
+            return
+        reading, now = _with_dump_read(update.reading), self._clock()
+        if self._unanswered and not update.exiting:
+            self._unanswered.popleft().set_result(reading)
+        if reading.failed:
+            return
+        self._takes_signal = reading.takes_signal
+        self.progress.take(reading, now)
+        is_of_interest = reading.has_torch or not self.is_child
+        if not reading.look and is_of_interest and self.progress.wants_a_look(now):
+            self._ask(questions.LOOK)
+
+    async def inspect(self, question: int) -> Sighting:
+        """If the probe's thread cannot get the GIL, a signal handler that needs none writes the stacks."""
+        answer = self._ask(question)
+        await asyncio.wait([answer], timeout=_HALF_OF_ANSWER_TIME)
+        if not answer.done():
+            if not self._dumping or self._dumping.done():  # two at once would write into one file
+                self._dumping = asyncio.create_task(self._see_without_the_gil(answer))
+            dumping = self._dumping
+            await asyncio.wait([dumping])
+            if not answer.done():
+                return dumping.result()
+        look = answer.result().look
+        return Sighting("answered", look.threads) if look else Sighting("silent")
+
+    def _ask(self, question: int) -> asyncio.Future[Reading]:
+        answer: asyncio.Future[Reading] = asyncio.get_running_loop().create_future()
+        if self.connected and not self._line.is_closing() and len(self._unanswered) < _MOST_UNANSWERED:
+            self._unanswered.append(answer)
+            self._line.write(bytes([question]))
+        return answer
+
+    async def _see_without_the_gil(self, answer: asyncio.Future[Reading]) -> Sighting:
+        began, before = self._clock(), usage.of_threads(self.pid)
+        await asyncio.wait([answer], timeout=_HALF_OF_ANSWER_TIME)
+        if answer.done() or not self.probe_thread:
+            return Sighting("silent")
+        # The handler reads the frames with no lock, which can crash a process in which they change (gh-116008).
+        if not work.gil_is_held(before, usage.of_threads(self.pid), self.probe_thread, self._clock() - began):
+            return Sighting("silent")
+        with contextlib.suppress(OSError):
+            return Sighting("gil-held", dumps.threads(await self._dump_by_signal(self.probe_thread)))
+        return Sighting("gil-held")
+
+    async def _dump_by_signal(self, thread: int) -> str:
+        if not (STACK_SIGNAL and self._stack_file and self._takes_signal and processes.catches(self.pid, STACK_SIGNAL)):
+            return ""
+        path = f"/proc/{self.pid}/fd/{self._stack_file.number}"
+        if os.stat(path).st_ino != self._stack_file.inode:  # the handler would write into a file of the script's
+            return ""
+        with open(path, "rb", buffering=0) as file:
+            start = file.seek(0, os.SEEK_END)
+            # Linux prefers the thread whose id is given. In any other, the signal would cut short a sleep in C.
+            send_signal(thread, STACK_SIGNAL)
+            deadline, text = self._clock() + _DUMP_TIMEOUT, b""
+            while self._clock() < deadline:
+                await asyncio.sleep(0.03)
+                earlier, text = text, os.pread(file.fileno(), _MOST_DUMP_BYTES, start)
+                if text and text == earlier:
+                    break
+        return text.decode(errors="replace")
+
+
+def _with_dump_read(reading: Reading) -> Reading:
+    if not (reading.look and reading.look.dump):
+        return reading
+    threads = dumps.threads("\n".join(reading.look.dump))
+    return replace(reading, look=replace(reading.look, stack=threads[0].frames if threads else (), threads=threads))

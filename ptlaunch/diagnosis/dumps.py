@@ -1,0 +1,47 @@
+"""Reads the stacks that faulthandler writes."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from ptlaunch import probe
+from ptlaunch.model import phrases
+from ptlaunch.model.ranks import MAIN_THREAD, Frame, Thread
+
+_PROBE_FOLDER = os.path.dirname(probe.__file__)
+_STACK = re.compile(r"^((?:Current thread|Thread|Stack) .*(?:\n  .*)*)", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_CUT_SHORT = "\n..."
+"""faulthandler lists the newest 100 threads, so this means that the main one is missing."""
+
+
+@dataclass(frozen=True)
+class Crash:
+    stack: tuple[Frame, ...] = ()
+    in_native_thread: bool = False
+    """The signal was raised by a thread that runs no Python, such as NCCL's watchdog."""
+
+
+def threads(text: str) -> tuple[Thread, ...]:
+    """The script's threads, the main one first."""
+    if _CUT_SHORT in text:
+        return ()
+    stacks = [_frames(block) for block in reversed(_STACK.findall(text))]
+    scripts = [frames for frames in stacks if frames and os.path.dirname(frames[-1].file) != _PROBE_FOLDER]
+    return tuple(Thread(f"Thread-{n}" if n else MAIN_THREAD, frames) for n, frames in enumerate(scripts))
+
+
+def crash(text: str) -> Crash | None:
+    _, crashed, after = text.rpartition("Fatal Python error")
+    if not crashed:
+        return None
+    blocks = _STACK.findall(after)
+    for block in blocks:
+        if not block.startswith("Thread"):
+            return Crash(_frames(block))
+    return Crash(_frames(blocks[-1]) if blocks else (), in_native_thread=True)
+
+
+def _frames(block: str) -> tuple[Frame, ...]:
+    found = _FRAME.findall(block)
+    return tuple(Frame(phrases.printable(file), int(line), phrases.printable(name)) for file, line, name in found)

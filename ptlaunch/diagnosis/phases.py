@@ -1,0 +1,123 @@
+"""What one look into a worker says about it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ptlaunch.model.ranks import LOADER_WORKER, Doing, Frame, Phase, Sample, Thread, users_frame
+from ptlaunch.model.readings import Look
+
+_C10D = "torch/distributed/distributed_c10d.py"
+_BLOCKING = ("all_", "barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter", "send", "recv", "new_")
+_DDP_SET_UP = ("_verify_param_shape_across_processes", "_sync_module_states")
+"""These make their collectives from C++."""
+_GPU_WAITS = frozenset(
+    {"item", "cpu", "to", "cuda", "tolist", "float", "int", "bool", "synchronize", "_cuda_synchronize", "replay"}
+)
+"""Calls in which a thread can stand for long only if its GPU has work queued."""
+_HOST_WAITS = frozenset({"acquire", "select", "poll", "recv", "recv_into", "read", "waitpid", "exists", "stat"})
+_PROMPTS = (
+    ("/bdb.py", "dispatch_"),  # pdb, ipdb, pudb and torch.distributed.breakpoint
+    ("/pdb.py", "interaction"),  # the same, after an exception
+    ("/IPython/terminal/", "interact"),
+    ("/pydevd.py", "do_wait_suspend"),  # VS Code and PyCharm
+    ("/code.py", "interact"),
+)
+
+
+def sample(look: Look, initialised: bool, main_sleeps: bool) -> Sample:
+    """`initialised` is whether the rank has ever had a process group."""
+    call = distributed_call(look.stack)
+    unfinished = look.unfinished or ()
+    # An asynchronous operation of gloo's holds up only a rank that sleeps on it.
+    awaited = [operation for operation in unfinished if operation.nccl or main_sleeps or call]
+    phase: Phase = "running" if initialised else "starting"
+    if call == "init_process_group":
+        phase = "init_process_group"
+    elif call or awaited or (look.gloo_is_busy and main_sleeps):
+        phase = "collective"
+    pending = {operation.group for operation in unfinished}
+    in_loader = _is_inside(look.stack, "torch/utils/data/")
+    return Sample(
+        phase=phase,
+        operation=call or (awaited[0].name if awaited else None),
+        where=users_frame(look.stack),
+        in_loader=in_loader,
+        inits=(look.init,) if look.init else (),
+        groups=tuple(replace(group, pending=group.name in pending) for group in look.groups),
+        threads=look.threads,
+        handling=look.handling,
+        unfinished=unfinished,
+        doing=_doing(look, main_sleeps),
+        peer=look.peer,
+        held_up_by=_thread_in_the_way(look),
+        trains=initialised or look.built_an_optimizer or in_loader,
+        replays_graphs=look.captured_a_graph,
+    )
+
+
+def distributed_call(stack: Sequence[Frame]) -> str | None:
+    """The outermost call into torch.distributed that can wait for other ranks."""
+    for frame in reversed(stack):
+        if frame.file.endswith("torch/distributed/utils.py") and frame.function in _DDP_SET_UP:
+            return "DDP's constructor"
+        makes_collectives = frame.file.endswith((_C10D, "torch/distributed/_functional_collectives.py"))
+        if makes_collectives and frame.function.startswith(("init_process_group", *_BLOCKING)):
+            return frame.function
+    return None
+
+
+def _is_inside(stack: Sequence[Frame], path: str, function: str = "") -> bool:
+    return any(path in frame.file and frame.function.startswith(function) for frame in stack)
+
+
+def _joins_threads(stack: Sequence[Frame]) -> bool:
+    return _is_inside(stack[-1:], "/threading.py", "_shutdown")
+
+
+def at_a_prompt(stacks: Sequence[Sequence[Frame]]) -> bool:
+    return any(_is_inside(stack, path, function) for stack in stacks for path, function in _PROMPTS)
+
+
+def _doing(look: Look, main_sleeps: bool) -> Doing:
+    if at_a_prompt([look.stack, *(thread.frames for thread in look.threads)]):
+        return "debugger"
+    if _is_inside(look.stack, _C10D, "destroy_process_group"):
+        return "destroy"
+    if distributed_call(look.stack):
+        return "call"
+    if look.callee in _GPU_WAITS:
+        return "gpu-wait"
+    if _is_inside(look.stack, "torch/autograd/__init__.py", "backward"):
+        return "backward"
+    if look.callee == "sleep":
+        return "sleep"
+    return "other" if main_sleeps or look.callee is None or look.callee in _HOST_WAITS else "busy-in-c"
+
+
+def _thread_in_the_way(look: Look) -> Thread | None:
+    """Python does not exit until every thread that is not a daemon has ended."""
+    if not _joins_threads(look.stack):
+        return None
+    return _first_in_users_code([thread for thread in look.threads[1:] if not thread.daemon])
+
+
+def loader_worker(stack: Sequence[Frame]) -> Thread | None:
+    """A child's stack if it is a DataLoader's worker, without the frames that a fork inherits from its parent."""
+    for depth, frame in enumerate(stack):
+        if frame.function == "_worker_loop":
+            return Thread(LOADER_WORKER, tuple(stack[: depth + 1]))
+    return None
+
+
+def busy_loader_worker(workers: Sequence[Thread]) -> Thread | None:
+    """One that is not just waiting for its next batch to be ordered."""
+    return _first_in_users_code([w for w in workers if not _is_inside(w.frames[-2:], "/multiprocessing/", "get")])
+
+
+def _first_in_users_code(threads: Sequence[Thread]) -> Thread | None:
+    """Else the first of all. Only its innermost such frame is kept."""
+    in_users_code = [thread for thread in threads if any(frame.is_users for frame in thread.frames)]
+    for thread in in_users_code or threads:
+        if frame := users_frame(thread.frames):
+            return Thread(thread.name, (frame,))
+    return None

@@ -1,0 +1,124 @@
+"""Reads from /proc what each rank's processes have used. It asks nothing of them."""
+
+import contextlib
+import os
+import platform
+import re
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from ptlaunch.host import traffic
+from ptlaunch.model.usage import ThreadUsage, Usage
+
+_TICK = 1 / os.sysconf("SC_CLK_TCK")
+_CLOCK_NANOSLEEP = {"x86_64": "230", "aarch64": "115"}.get(platform.machine())
+_UNTIL_A_MONOTONIC_TIME = ["0x1", "0x1"]
+"""Its first arguments in `time.sleep`, from Python 3.11 on. The third points to the time."""
+_TIMESPEC = struct.Struct("@ll")
+
+
+@dataclass(frozen=True)
+class _Stat:
+    parent: int
+    session: int
+    cpu: float
+    cpu_of_reaped: float
+
+
+def of_ranks(leaders: Collection[int], probe_threads: Collection[int], store_port: int) -> dict[int, Usage]:
+    """By the process that leads each rank's session. A rank that cannot be read is left out."""
+    if not os.path.exists("/proc/self/io"):
+        return {}
+    stats = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            stats[pid] = _stat(f"/proc/{pid}")
+    sockets = traffic.bytes_by_socket(ignored_port=store_port)  # torch polls its store for ever
+    found = {}
+    for leader in leaders:
+        family = {pid: stats[pid] for pid in _family(leader, stats)}
+        with contextlib.suppress(OSError):
+            found[leader] = _usage(family, probe_threads, sockets)
+    return found
+
+
+def of_threads(pid: int) -> dict[int, ThreadUsage]:
+    found = {}
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                folder = f"/proc/{pid}/task/{thread}"
+                found[int(thread)] = ThreadUsage(_stat(folder).cpu, _sum(f"{folder}/status", "voluntary_ctxt_switches"))
+    return found
+
+
+def _family(leader: int, stats: Mapping[int, _Stat]) -> set[int]:
+    """The leader's session, which includes what it left running in the background, and all their descendants."""
+    children = defaultdict(list)
+    for pid, stat in stats.items():
+        children[stat.parent].append(pid)
+    family = [pid for pid, stat in stats.items() if stat.session == leader]
+    for pid in family:
+        family += (child for child in children[pid] if stats[child].session != leader)
+    return set(family)
+
+
+def _usage(family: Mapping[int, _Stat], probe_threads: Collection[int], sockets: Mapping[int, int]) -> Usage:
+    cpu, file_bytes = 0.0, 0
+    threads: dict[int, ThreadUsage] = {}
+    socket_bytes: dict[int, int] = {}
+    alarms: set[float] = set()
+    for pid, stat in family.items():
+        cpu += stat.cpu + stat.cpu_of_reaped
+        file_bytes += _file_bytes(f"/proc/{pid}")
+        for thread, used in of_threads(pid).items():
+            if thread in probe_threads:
+                cpu -= used.cpu
+                file_bytes -= _file_bytes(f"/proc/{pid}/task/{thread}")
+            else:
+                threads[thread] = used
+                alarms.update(_alarm(pid, thread))
+        socket_bytes |= {inode: sockets[inode] for inode in _socket_inodes(pid) if inode in sockets}
+    return Usage(time.monotonic(), cpu, threads, file_bytes, socket_bytes, frozenset(alarms))
+
+
+def _alarm(pid: int, thread: int) -> list[float]:
+    """When the thread will wake, if it is in `time.sleep` and this process may look."""
+    with contextlib.suppress(OSError, struct.error), open(f"/proc/{pid}/task/{thread}/syscall") as file:
+        number, *arguments = file.read().split() or [""]
+        if number == _CLOCK_NANOSLEEP and arguments[:2] == _UNTIL_A_MONOTONIC_TIME:
+            with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+                seconds, nanoseconds = _TIMESPEC.unpack(
+                    os.pread(memory.fileno(), _TIMESPEC.size, int(arguments[2], 16))
+                )
+            return [seconds + nanoseconds / 1e9]
+    return []
+
+
+def _stat(folder: str) -> _Stat:
+    with open(f"{folder}/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()  # the name before it can hold anything
+    if not fields:
+        raise ProcessLookupError
+    user, system, reaped_user, reaped_system = (int(ticks) * _TICK for ticks in fields[11:15])
+    return _Stat(int(fields[1]), int(fields[3]), user + system, reaped_user + reaped_system)
+
+
+def _file_bytes(folder: str) -> int:
+    """`read_bytes` is there for mapped files, which no call reads."""
+    return _sum(f"{folder}/io", "rchar|wchar|read_bytes")
+
+
+def _sum(path: str, names: str) -> int:
+    with open(path, "rb") as file:
+        return sum(map(int, re.findall(rf"^(?:{names}):\s*(\d+)".encode(), file.read(), re.MULTILINE)))
+
+
+def _socket_inodes(pid: int) -> Iterator[int]:
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            if found := re.fullmatch(r"socket:\[(\d+)\]", os.readlink(f"/proc/{pid}/fd/{number}")):
+                yield int(found[1])

@@ -1,0 +1,71 @@
+"""What a probe tells its launcher. None of it leaves the node as it is."""
+
+from dataclasses import dataclass
+
+from ptlaunch.model.ranks import ExitCall, Frame, Group, InitCall, Operation, Raised, Thread
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    number: int
+    inode: int
+
+
+@dataclass(frozen=True)
+class Hello:
+    slot: int
+    pid: int
+    is_child: bool = False
+    """It was started by the process that speaks for the rank."""
+    nested: bool = False
+    """It is a launcher itself."""
+    stack_file: OpenFile | None = None
+
+
+@dataclass(frozen=True)
+class Look:
+    """What the probe adds when it is asked for more than its counters. Stacks have the innermost frame first."""
+
+    stack: tuple[Frame, ...] = ()
+    threads: tuple[Thread, ...] = ()
+    dump: tuple[str, ...] = ()
+    """faulthandler's lines, in place of those two, from an interpreter whose frames cannot be read."""
+    init: InitCall | None = None
+    peer: int | None = None
+    callee: str | None = None
+    handling: Raised | None = None
+    groups: tuple[Group, ...] = ()
+    gloo_is_busy: bool = False
+    unfinished: tuple[Operation, ...] | None = None
+    """None if they were not read."""
+    built_an_optimizer: bool = False
+    captured_a_graph: bool = False
+
+
+@dataclass(frozen=True)
+class Reading:
+    counts: tuple[int | None, ...] = ()
+    """Operations started in each group; None where the backend does not count them."""
+    recorder: int | None = None
+    """A digest of the flight recorder's summary. It is read only when the counts have not changed."""
+    modules: int = 0
+    has_torch: bool = False
+    main_cpu: float | None = None
+    takes_signal: bool = False
+    look: Look | None = None
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Update:
+    """One line from a probe: its thread's greeting, an answer, or the script's last words."""
+
+    thread: int | None = None
+    """The kernel's id of the probe's thread."""
+    takes_signal: bool = False
+    reading: Reading | None = None
+    exiting: bool = False
+    raised: Raised | None = None
+    exit_call: ExitCall | None = None
+    tearing_down: bool = False
+    """The exit handlers have run."""

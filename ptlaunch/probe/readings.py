@@ -1,0 +1,109 @@
+"""The launcher's questions, and the answers to them. Each question is one byte, made of the flags below."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from typing import Any
+
+from . import errors, frames, groups, recorder, stacks
+from .descriptors import StackFile
+
+PULSE = 0
+"""Only counters. This is all that a moving rank is asked as a routine."""
+LOOK = 1
+"""Also the main thread's stack, and the groups."""
+THREADS = 2
+"""Also the other threads."""
+CLOSELY = 4
+"""Also the call that the main thread is in, the exception that it handles, and gloo's unfinished operations."""
+NCCL_ENTRIES = 8
+"""Also NCCL's unfinished operations."""
+
+
+class Reader:
+    def __init__(self, main: int, stack_file: StackFile) -> None:
+        self._main, self._stack_file = main, stack_file
+        self._last_counts: list[int | None] = []
+        self._unfinished: dict[int, tuple[object, list[dict[str, Any]]]] = {}
+
+    def answer(self, question: int) -> dict[str, Any]:
+        reading = self.pulse()
+        if question != PULSE:
+            # What the recorder holds of a moving rank is out of date at once.
+            in_groups = self._in_groups(question if "recorder" in reading else LOOK)
+            reading["look"] = {**self._look(question), **in_groups}
+        return reading
+
+    def pulse(self) -> dict[str, Any]:
+        counts = groups.counts()
+        reading = {
+            "counts": counts,
+            "modules": len(sys.modules),
+            "has_torch": groups.imported(),
+            "main_cpu": self._main_cpu(),
+            "takes_signal": self._stack_file.takes_signal(),
+        }
+        if counts and counts == self._last_counts:
+            reading["recorder"] = recorder.digest()
+        self._last_counts = counts
+        return reading
+
+    def last_look(self, error: BaseException | None) -> dict[str, Any]:
+        """A reading for a script that is ending, with the exception's traceback as its stack."""
+        traceback = error.__traceback__ if error else None
+        look = {
+            "stack": stacks.describe(stacks.of_traceback(traceback)),
+            "handling": errors.describe_origin(error.__context__ if error else None),
+            **stacks.describe_failed_call(traceback),
+            **self._in_groups(CLOSELY if error else LOOK),
+        }
+        return {**self.pulse(), "look": look}
+
+    def _main_cpu(self) -> float | None:
+        with contextlib.suppress(AttributeError, OSError):
+            return time.clock_gettime(time.pthread_getcpuclockid(self._main))
+        return None
+
+    def _look(self, question: int) -> dict[str, Any]:
+        try:
+            return self._from_frames(question)
+        except frames.Unsafe:
+            return {"dump": self._stack_file.dump().splitlines()} if frames.CAN_DUMP else {}
+
+    def _from_frames(self, question: int) -> dict[str, Any]:
+        all_stacks = frames.stacks()
+        stack = all_stacks.get(self._main, [])
+        look = {"stack": stacks.describe(stack), **stacks.describe_call(stack)}
+        if question & THREADS:
+            look["threads"] = stacks.describe_threads(all_stacks, self._main)
+        if question & CLOSELY and stack:
+            look["callee"] = stacks.callee(stack[0])
+            look["handling"] = errors.describe_origin(frames.being_handled(self._main))
+        return look
+
+    def _in_groups(self, question: int) -> dict[str, Any]:
+        described = groups.describe()
+        look: dict[str, Any] = {"groups": described, "built_an_optimizer": groups.built_an_optimizer()}
+        if not described:
+            return look
+        look["captured_a_graph"] = groups.captured_a_graph()
+        with contextlib.suppress(Exception):  # the recorder's format is torch's own
+            last_queued, follows_gloo = recorder.last_queued(), recorder.follows_gloo()
+            for group in described:
+                group["last_recorded"] = last_queued.get(group.get("uid", -1), -1)
+                group["recorded"] = group["last_recorded"] >= 0 if group.get("nccl") else follows_gloo
+            look["gloo_is_busy"] = recorder.gloo_is_busy()
+            if question & CLOSELY:
+                look["unfinished"] = self._unfinished_operations(question & NCCL_ENTRIES, described)
+        return look
+
+    def _unfinished_operations(self, with_nccl: int, described: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The entries are read once in a stall, however often it is looked at."""
+        state = (recorder.digest(), groups.counts())
+        if with_nccl not in self._unfinished or self._unfinished[with_nccl][0] != state:
+            uids = {group["uid"] for group in described if "uid" in group}
+            of_nccl = recorder.unfinished_of_nccl(uids) if with_nccl else []
+            self._unfinished[with_nccl] = state, of_nccl + recorder.unfinished_of_gloo()
+        return self._unfinished[with_nccl][1]
