@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+NCCL_VENV ?= .venv-nccl
+NCCL_TORCH ?= torch==2.14.1
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint docs bench bench-recovery bench-scale chaos frameworks e2e e2e-slurm
+.PHONY: demo test test-nccl lint docs bench bench-recovery bench-scale chaos frameworks e2e e2e-slurm
 
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -18,6 +20,18 @@ demo: $(VENV)/.ready
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
+
+# A CUDA build of torch, about 5.5 GB, on the simulator. It needs g++, and no GPU.
+$(NCCL_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(NCCL_VENV)
+	$(NCCL_VENV)/bin/pip install --quiet '$(NCCL_TORCH)' numpy pytest pytest-xdist hypothesis dnslib -e .
+	touch $@
+
+$(NCCL_VENV)/sim/libcuda.so.1: $(NCCL_VENV)/.ready $(wildcard tests/nccl/simulator/*.cpp tests/nccl/simulator/*.h)
+	tests/nccl/simulator/build $(NCCL_VENV)
+
+test-nccl: $(NCCL_VENV)/sim/libcuda.so.1
+	$(NCCL_VENV)/bin/pytest -q -n 4 --dist worksteal tests/nccl $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -4,14 +4,12 @@ Its real cost is far below a machine's noise, so this plays the launcher and ask
 ptlaunch does, in every other window of one job.
 """
 
-import contextlib
-import socket
 import statistics
 import time
 
 from benchmarks import harness
-from ptlaunch.agent.probes import BOOT_FOLDER
-from ptlaunch.probe.reporter import RUN_DIR, SLOT
+from ptlaunch.probe import readings
+from tests.lab import probes
 
 TIMES_AS_OFTEN = 50
 WINDOW = 0.4
@@ -22,25 +20,17 @@ def window(lines, asking):
     for _ in range(int(WINDOW * TIMES_AS_OFTEN)):
         if asking:
             for line in lines:
-                line.write(b"p")
-                line.flush()
-            for line in lines:
-                assert b'"phase"' in line.readline()
+                assert line.ask(readings.PULSE)["counts"]
         time.sleep(1 / TIMES_AS_OFTEN)
     return since, time.monotonic()
 
 
 def cost(pairs=200):
-    with harness.lab() as lab, socket.socket(socket.AF_UNIX) as server, contextlib.ExitStack() as stack:
-        server.bind(str(lab.folder / "probe"))
-        server.listen()
-        server.settimeout(60)
-        probed = ["env", f"PYTHONPATH={BOOT_FOLDER}", f"{RUN_DIR}={lab.folder}", f"{SLOT}=0", "python"]
+    with harness.lab() as lab, probes.Launcher(lab.folder) as launcher:
+        probed = ["env", *(f"{name}={value}" for name, value in launcher.variables.items()), "python"]
         argv = ["torchrun", "--nproc-per-node=2", "--no-python", *probed, harness.WORKER, "all-reduce"]
         job = lab.pod("solo").run(*argv, OMP_NUM_THREADS=1)
-        lines = [stack.enter_context(stack.enter_context(server.accept()[0]).makefile("rwb")) for _ in range(2)]
-        for line in lines:
-            line.readline()  # its greeting
+        lines = [launcher.accept() for _ in range(2)]
         job.says("^loop", 30)
         spans = [window(lines, asking) for _ in range(pairs) for asking in (True, False)]
         times = harness.all_reduce_times(job, spans)

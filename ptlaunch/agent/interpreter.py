@@ -37,14 +37,21 @@ class Interpreter:
         self.probe_thread: int | None = None
         self.progress = Progress(self._clock())
         self._takes_signal = False
+        self._heard_at = self._clock()
         self._unanswered: deque[asyncio.Future[Reading]] = deque()
         self._dumping: asyncio.Task[Sighting] | None = None
+
+    @property
+    def silence(self) -> float:
+        """For how long it has left a question unanswered."""
+        return self._clock() - self._heard_at if self._unanswered else 0.0
 
     def poll(self) -> None:
         if not self._unanswered:
             self._ask(questions.PULSE)
 
     def take(self, update: Update) -> None:
+        self._heard_at = self._clock()
         if update.thread:
             self.probe_thread, self._takes_signal = update.thread, update.takes_signal
         if not update.reading:

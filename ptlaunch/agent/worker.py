@@ -20,7 +20,6 @@ from ptlaunch.model.ranks import (
     RankView,
     Sample,
     Thread,
-    users_frame,
 )
 from ptlaunch.model.readings import Update
 from ptlaunch.probe import readings as questions
@@ -30,6 +29,7 @@ from ptlaunch.supervisor.handover import StandIn
 
 _MOST_CRASH_BYTES = 2**18
 _STILL = 1.0
+_SILENT = 3.0
 _LONG_STALL = 30.0
 
 
@@ -54,6 +54,7 @@ class Worker:
         self.hold: wrappers.Hold | None = None
         self.last_wait = 0.0
         """How long it had stood waiting when it ended."""
+        self._ended_in_silence = False
         self._interpreters: list[Interpreter] = []
         """Those that may speak for the rank. A wrapper can run several."""
         self._speaker: Interpreter | None = None
@@ -118,7 +119,9 @@ class Worker:
     # Events
 
     def ended(self, status: int) -> None:
-        self.last_wait = self._clock() - self.moved_at if self.waiting else 0.0
+        # A rank that holds the GIL while it waits cannot say that it does.
+        self._ended_in_silence = bool(self._speaker and self.exiting_since is None and self._speaker.silence >= _SILENT)
+        self.last_wait = self._clock() - self.moved_at if self.waiting or self._ended_in_silence else 0.0
         self.status = status
         self._changed_phase()
 
@@ -220,8 +223,8 @@ class Worker:
             pid=self.python_pid or self.pid,
             phase=self.phase,
             phase_seconds=round(self._clock() - self.progress.phase_since, 1),
-            sample=replace(self.sample, inits=inits, threads=()),
-            stillness=self.progress.stillness,
+            sample=replace(self.sample, inits=inits),
+            stillness=replace(self.progress.stillness, unanswered=self._ended_in_silence),
         )
 
     def with_rest(self, view: RankView) -> RankView:
@@ -230,7 +233,9 @@ class Worker:
         idle = round(min(self.rest.idle, still), 2)
         gpu_idle = None if self.rest.gpu_idle is None else round(min(self.rest.gpu_idle, still), 2)
         stillness = replace(view.stillness, idle=idle, gpu_idle=gpu_idle, wakes_soon=self.rest.wakes_soon)
-        return replace(view, stillness=stillness)
+        # A rank can get stuck with the GIL held before its probe has seen its process group.
+        trains = view.sample.trains or (view.stillness.unanswered and self.rest.uses_store)
+        return replace(view, stillness=stillness, sample=replace(view.sample, trains=trains))
 
     async def inspect(self, in_stall: bool, with_stacks: bool) -> RankView:
         """A fresh view."""
@@ -248,7 +253,7 @@ class Worker:
         if condition:
             return replace(view, condition=condition)
         if self.probe and self.exiting_since is not None and not self.raised:
-            return replace(view, condition="exiting")
+            return replace(view, condition="exiting", sample=replace(view.sample, doing="exit"))
         if sighting.result == "answered" or not self.alive or self.leaving:
             return view
         condition = "holding the GIL" if sighting.result == "gil-held" else None
@@ -284,9 +289,9 @@ class Worker:
 def _with_sighting(view: RankView, sighting: Sighting, loaders: list[Thread], with_stacks: bool) -> RankView:
     sample = view.sample
     if sighting.result == "gil-held" and sighting.threads:
-        sample = replace(sample, where=users_frame(sighting.threads[0].frames))
-    if sample.in_loader:
-        sample = replace(sample, held_up_by=phases.busy_loader_worker(loaders))
+        sample = phases.with_dumped_stack(sample, sighting.threads[0].frames)
+    held_up_by = phases.busy_loader_worker(loaders) if sample.in_loader else phases.thread_in_the_way(sighting.threads)
+    sample = replace(sample, held_up_by=held_up_by)
     if with_stacks:
         sample = replace(sample, threads=(*sighting.threads, *dict.fromkeys(loaders)))
     return replace(view, sample=sample)

@@ -98,7 +98,7 @@ def unlike_transfers(stall: Stall) -> Finding | None:
 def one_call_too_many(stall: Stall) -> Finding | None:
     """The waiting ranks have come to their end too, so the others did not leave early."""
     waiters = [view for wait in stall.waits for view in wait.waiters]
-    have_finished = all(rank in stall.views and stall.views[rank].phase == "finished" for rank in stall.ends)
+    have_finished = all(rank in stall.views and stall.views[rank].has_run_to_its_end for rank in stall.ends)
     if not (stall.ends and have_finished and all(view.sample.doing == "destroy" for view in waiters)):
         return None
     extra = phrases.numbered("rank", (view.rank for view in waiters))
@@ -238,7 +238,7 @@ def _waiting_for(stall: Stall, culprits: list[RankView]) -> Finding:
 
 
 def _hint_on(culprits: Sequence[RankView], has_ended: bool) -> str:
-    if all(view.phase == "finished" or view.sample.doing == "destroy" for view in culprits):
+    if all(view.has_run_to_its_end or view.sample.doing == "destroy" for view in culprits):
         return SAME_CALLS_HINT
     if all(view.sample.doing == "gpu-wait" for view in culprits):
         return f"{SAME_CALLS_HINT}, or for a kernel that never ends"

@@ -153,9 +153,11 @@ def _signal(death: Death, number: int) -> tuple[Finding, Weight]:
 
 
 def _is_the_watchdogs_doing(death: Death) -> bool:
+    if not death.from_native_thread:
+        return False
     if death.view.sample.uses_nccl or death.view.stillness.waited_long:
-        return death.view.stillness.waited_long and death.from_native_thread
-    return death.waited >= _LONG_WAIT  # another backend, whose time-out is not known
+        return death.view.stillness.waited_long
+    return death.waited >= _LONG_WAIT  # the backend's time-out is not known
 
 
 def _oom_kill(death: Death, victim: str) -> Finding:

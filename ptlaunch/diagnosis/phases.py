@@ -7,6 +7,7 @@ from ptlaunch.model.ranks import LOADER_WORKER, Doing, Frame, Phase, Sample, Thr
 from ptlaunch.model.readings import Look
 
 _C10D = "torch/distributed/distributed_c10d.py"
+_LOADER = "torch/utils/data/"
 _BLOCKING = ("all_", "barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter", "send", "recv", "new_")
 _DDP_SET_UP = ("_verify_param_shape_across_processes", "_sync_module_states")
 """These make their collectives from C++."""
@@ -36,7 +37,7 @@ def sample(look: Look, initialised: bool, main_sleeps: bool) -> Sample:
     elif call or awaited or (look.gloo_is_busy and main_sleeps):
         phase = "collective"
     pending = {operation.group for operation in unfinished}
-    in_loader = _is_inside(look.stack, "torch/utils/data/")
+    in_loader = _is_inside(look.stack, _LOADER)
     return Sample(
         phase=phase,
         operation=call or (awaited[0].name if awaited else None),
@@ -44,15 +45,19 @@ def sample(look: Look, initialised: bool, main_sleeps: bool) -> Sample:
         in_loader=in_loader,
         inits=(look.init,) if look.init else (),
         groups=tuple(replace(group, pending=group.name in pending) for group in look.groups),
-        threads=look.threads,
         handling=look.handling,
         unfinished=unfinished,
         doing=_doing(look, main_sleeps),
         peer=look.peer,
-        held_up_by=_thread_in_the_way(look),
-        trains=initialised or look.built_an_optimizer or in_loader,
+        trains=initialised or look.has_begun or in_loader,
         replays_graphs=look.captured_a_graph,
     )
+
+
+def with_dumped_stack(last: Sample, stack: Sequence[Frame]) -> Sample:
+    """For a rank whose probe cannot answer, so that only its stack is new."""
+    in_loader = _is_inside(stack, _LOADER)
+    return replace(last, where=users_frame(tuple(stack)), in_loader=in_loader, trains=last.trains or in_loader)
 
 
 def distributed_call(stack: Sequence[Frame]) -> str | None:
@@ -68,10 +73,6 @@ def distributed_call(stack: Sequence[Frame]) -> str | None:
 
 def _is_inside(stack: Sequence[Frame], path: str, function: str = "") -> bool:
     return any(path in frame.file and frame.function.startswith(function) for frame in stack)
-
-
-def _joins_threads(stack: Sequence[Frame]) -> bool:
-    return _is_inside(stack[-1:], "/threading.py", "_shutdown")
 
 
 def at_a_prompt(stacks: Sequence[Sequence[Frame]]) -> bool:
@@ -94,11 +95,11 @@ def _doing(look: Look, main_sleeps: bool) -> Doing:
     return "other" if main_sleeps or look.callee is None or look.callee in _HOST_WAITS else "busy-in-c"
 
 
-def _thread_in_the_way(look: Look) -> Thread | None:
-    """Python does not exit until every thread that is not a daemon has ended."""
-    if not _joins_threads(look.stack):
+def thread_in_the_way(threads: Sequence[Thread]) -> Thread | None:
+    """Python does not exit until every thread that is not a daemon has ended. The main thread comes first."""
+    if not threads or not _is_inside(threads[0].frames, "/threading.py", "_shutdown"):
         return None
-    return _first_in_users_code([thread for thread in look.threads[1:] if not thread.daemon])
+    return _first_in_users_code([thread for thread in threads[1:] if not thread.daemon])
 
 
 def loader_worker(stack: Sequence[Frame]) -> Thread | None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ptlaunch.diagnosis import phases
-from ptlaunch.model.ranks import Frame, Sample, Stillness
+from ptlaunch.model.ranks import Sample, Stillness
 from ptlaunch.model.readings import Look, Reading
 
 _ASLEEP = 0.4
@@ -15,7 +15,6 @@ _MOVES_OF_A_RECOVERY = 3
 _MOVES_UNTIL_SAFE = 120
 """About two minutes. The watchdog sleeps for one between its time-out and the abort, and the job may move meanwhile."""
 _SAMPLING_LAG = 2.0
-_TOLD_BY_CALLEE = ("gpu-wait", "busy-in-c", "sleep")
 
 
 class Progress:
@@ -28,7 +27,7 @@ class Progress:
         self._last = Reading()
         self._read_at = self._looked_at = self._placed_at = self._main_ran_at = now
         self._main_is_busy = False
-        self._stack: tuple[Frame, ...] = ()
+        self._look = Look()
         self._initialised = False
         self._cpu_when_in_call: float | None = None
         self.long_waits = 0
@@ -67,6 +66,8 @@ class Progress:
 
     def wants_a_look(self, now: float) -> bool:
         """A rank that moves is left alone, and one that computes nearly so."""
+        if len(self.sample.groups) != len(self._last.counts):  # once, to learn what its new groups are
+            return True
         if self.has_moved:
             return False
         return not self._main_is_busy or now - self._looked_at >= _BETWEEN_LOOKS_AT_A_BUSY_RANK
@@ -119,16 +120,16 @@ class Progress:
         return has_run
 
     def _take_look(self, look: Look, communicated: bool, now: float) -> None:
-        has_stayed = look.stack == self._stack
+        has_stayed = (look.stack, look.instruction) == (self._look.stack, self._look.instruction)
         if look.unfinished is None and not communicated:  # what a closer look found still holds
             look = replace(look, unfinished=self.sample.unfinished)
-        sample = phases.sample(look, self._initialised, main_sleeps=now > self._main_ran_at + _ASLEEP)
-        if has_stayed and not communicated and look.callee is None and self.sample.doing in _TOLD_BY_CALLEE:
-            sample = replace(sample, doing=self.sample.doing)
+            if has_stayed:
+                look = replace(look, callee=self._look.callee, handling=self._look.handling)
         if not has_stayed:
-            self._stack, self._placed_at = look.stack, now
+            self._placed_at = now
+        sample = phases.sample(look, self._initialised, main_sleeps=now > self._main_ran_at + _ASLEEP)
         self.sample = replace(sample, trains=sample.trains or self.sample.trains)
-        self._looked_at = now
+        self._look, self._looked_at = look, now
 
     def _moving_sample(self, reading: Reading) -> Sample:
         """All that a look found is out of date, except what its groups are."""

@@ -62,14 +62,18 @@ def is_a_stall(wait: Wait, views: Mapping[int, RankView], waited: float) -> bool
     if not any(view.sample.uses_nccl for view in waiters):
         return True
     if wait.is_guess and all(view.phase != "collective" for view in waiters):  # nothing but a graph speaks for it
-        are_stuck = [is_idle(view) and view.phase == "running" and view.sample.doing != "destroy" for view in awaited]
+        are_stuck = [
+            is_idle(view) and view.phase == "running" and view.sample.doing not in ("destroy", "exit")
+            for view in awaited
+        ]
         return bool(awaited) and all(are_stuck)
     if wait.call in _TRANSFERS and all(view.sample.hides_operations for view in waiters):  # it may be a new one
         return all(map(is_idle, awaited)) and all(map(is_idle, waiters))
     if any(view.sample.doing in ("call", "gpu-wait", "destroy") or is_idle(view) for view in waiters):
         return True
     # A thread that waits for its GPU spins, which looks like work. But it stays where it is.
-    return any(map(_has_stayed, waiters)) and all(map(is_idle, awaited))
+    has_grounds = bool(wait.awaited or wait.operations)
+    return has_grounds and any(map(_has_stayed, waiters)) and all(map(is_idle, awaited))
 
 
 def may_wait_for_gpu(view: RankView) -> bool:

@@ -90,6 +90,10 @@ class Rest:
         return self._last.time - self._idle_since if self._last else 0.0
 
     @property
+    def uses_store(self) -> bool:
+        return self._last is not None and self._last.uses_store
+
+    @property
     def wakes_soon(self) -> bool:
         """It rests in one `time.sleep`, which is about to end. A loop of them is polling."""
         return self._last is not None and any(alarm <= self._last.time + _SOON for alarm in self._alarms)

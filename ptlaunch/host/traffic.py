@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 # From linux/netlink.h, sock_diag.h, inet_diag.h and tcp.h.
 _NETLINK_SOCK_DIAG = 4
@@ -19,14 +20,20 @@ _ATTRIBUTE = struct.Struct("=HH")  # length, type
 _TCP_INFO = struct.Struct("=120xQQ")  # bytes acknowledged, bytes received
 
 
-def bytes_by_socket(ignored_port: int) -> dict[int, int]:
+@dataclass(frozen=True)
+class Traffic:
+    ports: tuple[int, ...]
+    bytes: int
+
+
+def by_socket() -> dict[int, Traffic]:
     """By inode. Empty where the kernel does not say."""
     found = {}
     for family in (socket.AF_INET, socket.AF_INET6):
         with contextlib.suppress(OSError, struct.error):
             for description in _descriptions(family):
-                if ignored_port not in _PORTS.unpack_from(description):
-                    found[_INODE.unpack_from(description)[0]] = _bytes_carried(description[_INODE.size :])
+                (inode,) = _INODE.unpack_from(description)
+                found[inode] = Traffic(_PORTS.unpack_from(description), _bytes_carried(description[_INODE.size :]))
     return found
 
 

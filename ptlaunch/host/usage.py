@@ -36,12 +36,12 @@ def of_ranks(leaders: Collection[int], probe_threads: Collection[int], store_por
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError):
             stats[pid] = _stat(f"/proc/{pid}")
-    sockets = traffic.bytes_by_socket(ignored_port=store_port)  # torch polls its store for ever
+    sockets = traffic.by_socket()
     found = {}
     for leader in leaders:
         family = {pid: stats[pid] for pid in _family(leader, stats)}
         with contextlib.suppress(OSError):
-            found[leader] = _usage(family, probe_threads, sockets)
+            found[leader] = _usage(family, probe_threads, sockets, store_port)
     return found
 
 
@@ -66,10 +66,12 @@ def _family(leader: int, stats: Mapping[int, _Stat]) -> set[int]:
     return set(family)
 
 
-def _usage(family: Mapping[int, _Stat], probe_threads: Collection[int], sockets: Mapping[int, int]) -> Usage:
+def _usage(
+    family: Mapping[int, _Stat], probe_threads: Collection[int], sockets: Mapping[int, traffic.Traffic], store_port: int
+) -> Usage:
     cpu, file_bytes = 0.0, 0
     threads: dict[int, ThreadUsage] = {}
-    socket_bytes: dict[int, int] = {}
+    inodes: set[int] = set()
     alarms: set[float] = set()
     for pid, stat in family.items():
         cpu += stat.cpu + stat.cpu_of_reaped
@@ -81,8 +83,10 @@ def _usage(family: Mapping[int, _Stat], probe_threads: Collection[int], sockets:
             else:
                 threads[thread] = used
                 alarms.update(_alarm(pid, thread))
-        socket_bytes |= {inode: sockets[inode] for inode in _socket_inodes(pid) if inode in sockets}
-    return Usage(time.monotonic(), cpu, threads, file_bytes, socket_bytes, frozenset(alarms))
+        inodes.update(sockets.keys() & _socket_inodes(pid))
+    socket_bytes = {inode: sockets[inode].bytes for inode in inodes if store_port not in sockets[inode].ports}
+    uses_store = len(socket_bytes) < len(inodes)
+    return Usage(time.monotonic(), cpu, threads, file_bytes, socket_bytes, uses_store, frozenset(alarms))
 
 
 def _alarm(pid: int, thread: int) -> list[float]:

@@ -8,7 +8,7 @@ from ptlaunch.model.phrases import printable
 
 Phase = Literal["starting", "init_process_group", "running", "collective", "finished", "failed"]
 WAITING_PHASES = ("init_process_group", "collective")
-Doing = Literal["other", "call", "gpu-wait", "busy-in-c", "sleep", "backward", "destroy", "debugger"]
+Doing = Literal["other", "call", "gpu-wait", "busy-in-c", "sleep", "backward", "destroy", "exit", "debugger"]
 """What a main thread is at, where that matters to a stall.
 
 A `call` is into torch.distributed, and can block. A `gpu-wait` is a call that is known to wait for the GPU, such as
@@ -216,6 +216,10 @@ class RankView:
     @property
     def label(self) -> str:
         return f"rank {self.rank} (node {self.node_rank}, {self.host})"
+
+    @property
+    def has_run_to_its_end(self) -> bool:
+        return self.phase == "finished" or self.sample.doing == "exit"
 
     def blame(self, finding: Finding) -> Finding:
         return replace(finding, rank=self.rank, node_rank=self.node_rank, host=self.host)

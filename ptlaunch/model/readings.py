@@ -27,9 +27,11 @@ class Look:
     """What the probe adds when it is asked for more than its counters. Stacks have the innermost frame first."""
 
     stack: tuple[Frame, ...] = ()
+    instruction: int = 0
+    """Within the innermost frame. It tells a loop on one line from a call that does not return."""
     threads: tuple[Thread, ...] = ()
     dump: tuple[str, ...] = ()
-    """faulthandler's lines, in place of those two, from an interpreter whose frames cannot be read."""
+    """faulthandler's lines, in place of the stacks, from an interpreter whose frames cannot be read."""
     init: InitCall | None = None
     peer: int | None = None
     callee: str | None = None
@@ -37,8 +39,9 @@ class Look:
     groups: tuple[Group, ...] = ()
     gloo_is_busy: bool = False
     unfinished: tuple[Operation, ...] | None = None
-    """None if they were not read."""
-    built_an_optimizer: bool = False
+    """None unless it looked closely."""
+    has_begun: bool = False
+    """It has had a process group, or has built an optimizer."""
     captured_a_graph: bool = False
 
 

@@ -20,6 +20,7 @@ class Usage:
     threads: Mapping[int, ThreadUsage]
     file_bytes: int
     socket_bytes: Mapping[int, int]
-    """By the socket's inode."""
+    """By the socket's inode. Those to torch's store are left out, since torch polls it for ever."""
+    uses_store: bool = False
     alarms: frozenset[float] = frozenset()
     """When each thread that is in `time.sleep` will wake, on the clock of `time`."""

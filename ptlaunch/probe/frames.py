@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 
 _FREE_THREADED = "t" in getattr(sys, "abiflags", "")
 _COLLECTS_ON_ALLOCATION = sys.version_info < (3, 12)
+_HOOKS_CAN_BE_TOLD = sys.version_info < (3, 14)
+"""Where they cannot, all that a hook can do is keep a call's variables alive until the read has ended."""
 CAN_DUMP = not _FREE_THREADED or sys.version_info >= (3, 13, 2)
 """Whether `faulthandler.dump_traceback` is safe. It once read other threads without stopping them (gh-128400)."""
 
@@ -42,12 +44,14 @@ def stacks() -> dict[int, list[Place]]:
     frames: list[Any] = []
     frame_ids: list[int] = []
     caller_ids: list[int] = []
-    places: list[Any] = []
+    positions: list[Any] = []
+    codes: list[CodeType] = []
     _read_at_once(
         _gather_frames(threads, frames),
-        _step(frame_ids.extend, map(id, frames)),
-        _step(caller_ids.extend, map(id, map(attrgetter("f_back"), frames))),
-        _step(places.extend, map(attrgetter("f_code", "f_lineno", "f_lasti"), frames)),
+        _step(frame_ids.extend, map(hash, frames)),  # as good as `id`, which audit hooks are told of
+        _step(caller_ids.extend, map(hash, map(attrgetter("f_back"), frames))),
+        _step(positions.extend, map(attrgetter("f_lineno", "f_lasti"), frames)),
+        _step(codes.extend, map(attrgetter("f_code"), frames)),  # last, since they are told of this too
         _step(frames.clear),
     )
     index_of = {frame_id: index for index, frame_id in enumerate(frame_ids)}
@@ -56,7 +60,7 @@ def stacks() -> dict[int, list[Place]]:
         found[thread] = []
         index: int | None = innermost
         while index is not None:
-            found[thread].append(Place(*places[index]))
+            found[thread].append(Place(codes[index], *positions[index]))
             index = index_of.get(caller_ids[index])
     return found
 
@@ -104,21 +108,13 @@ def _gather_frames(threads: list[int], frames: list[Any]) -> Iterator[Any]:
 def _read_at_once(*steps: Iterable[Any]) -> None:
     if _FREE_THREADED:  # the frames change while they are read (gh-152355)
         raise Unsafe
-    if not _COLLECTS_ON_ALLOCATION:
-        deque(chain(*steps), maxlen=0)
-        return
+    # An audit hook would run bytecode in the middle. With one installed, and only then, this raises TypeError.
+    refuse_hooks = _step(sys.audit, None) if _HOOKS_CAN_BE_TOLD else ()
     was_enabled: list[bool] = []
+    pause = chain(_step(was_enabled.extend, _step(gc.isenabled)), _step(gc.disable)) if _COLLECTS_ON_ALLOCATION else ()
     restore = starmap(gc.enable, compress([()], was_enabled))
-    guarded = chain(
-        # An audit hook would run bytecode in the middle. With one installed, and only then, this raises TypeError.
-        _step(sys.audit, None),
-        _step(was_enabled.extend, _step(gc.isenabled)),
-        _step(gc.disable),
-        *steps,
-        restore,
-    )
     try:
-        deque(guarded, maxlen=0)
+        deque(chain(refuse_hooks, pause, *steps, restore), maxlen=0)
     except TypeError:
         raise Unsafe from None
     finally:

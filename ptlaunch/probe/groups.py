@@ -10,8 +10,12 @@ _MOST_GROUPS = 64
 _MOST_MEMBERS = 128
 
 
+def _c10d() -> Any:
+    return sys.modules.get("torch.distributed.distributed_c10d")
+
+
 def _world() -> Any:
-    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    return getattr(_c10d(), "_world", None)
 
 
 def imported() -> bool:
@@ -20,6 +24,11 @@ def imported() -> bool:
 
 def initialised() -> bool:
     return getattr(_world(), "default_pg", None) is not None
+
+
+def has_ever_initialised() -> bool:
+    """Even if the group came and went between two questions: this variable of torch's outlasts it."""
+    return getattr(_c10d(), "_backend", None) is not None
 
 
 def _named_groups() -> list[tuple[Any, str]]:

@@ -32,7 +32,8 @@ class Reader:
         reading = self.pulse()
         if question != PULSE:
             # What the recorder holds of a moving rank is out of date at once.
-            in_groups = self._in_groups(question if "recorder" in reading else LOOK)
+            has_moved = reading["counts"] and "recorder" not in reading
+            in_groups = self._in_groups(LOOK if has_moved else question)
             reading["look"] = {**self._look(question), **in_groups}
         return reading
 
@@ -76,6 +77,8 @@ class Reader:
         all_stacks = frames.stacks()
         stack = all_stacks.get(self._main, [])
         look = {"stack": stacks.describe(stack), **stacks.describe_call(stack)}
+        if stack:
+            look["instruction"] = stack[0].instruction
         if question & THREADS:
             look["threads"] = stacks.describe_threads(all_stacks, self._main)
         if question & CLOSELY and stack:
@@ -85,7 +88,10 @@ class Reader:
 
     def _in_groups(self, question: int) -> dict[str, Any]:
         described = groups.describe()
-        look: dict[str, Any] = {"groups": described, "built_an_optimizer": groups.built_an_optimizer()}
+        has_begun = groups.has_ever_initialised() or groups.built_an_optimizer()
+        look: dict[str, Any] = {"groups": described, "has_begun": has_begun}
+        if question & CLOSELY:
+            look["unfinished"] = []
         if not described:
             return look
         look["captured_a_graph"] = groups.captured_a_graph()

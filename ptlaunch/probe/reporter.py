@@ -64,7 +64,7 @@ def _fork_is_of_interest() -> bool:
         return True
     if not stacks.is_inside(stack, "multiprocessing/popen_fork.py"):
         return False
-    return stacks.is_inside(stack, "/dataloader.py") or (groups.imported() and not groups.initialised())
+    return stacks.is_inside(stack, "dataloader.py") or (groups.imported() and not groups.initialised())
 
 
 class Responder:
