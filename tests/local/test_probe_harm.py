@@ -22,14 +22,13 @@ def test_garbage_that_holds_a_thread_local(start, script, touch, python, audited
         import gc, threading
         class Client:
             def __init__(self): self.local, self.itself = threading.local(), self
-            def __del__(self, exists=os.path.exists): exists("finish") or type(self)()
         def nap(): time.sleep(0.05)
         def loop():
             while not os.path.exists("finish"): nap()
         if {audited}: sys.addaudithook(lambda *_: None)
         for _ in range(4): threading.Thread(target=loop).start()
-        gc.collect(); gc.set_threshold(1, 10**9, 10**9); Client()
-        say("up"); loop()
+        gc.callbacks.append(lambda phase, _: phase == "start" and Client() and None); gc.set_threshold(1)
+        say("up"); loop(); gc.callbacks.clear()
     """
     job = start("ptlaunch", "--", python, script(body))
     job.says("^up")
