@@ -13,6 +13,18 @@ jobs:
           python-version: "3.11"
       - run: make lint
 
+  nccl:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: sudo apt-get update -qq && sudo apt-get install -qq nftables
+      - run: make .venv-nccl/sim/libcuda.so.1
+      - run: sudo env "PATH=$PATH" CI=true make test-nccl
+
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 30

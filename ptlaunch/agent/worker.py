@@ -218,12 +218,13 @@ class Worker:
     def view(self) -> RankView:
         calls = (*self.sample.inits, *self._child_inits())
         inits = tuple(replace(call, resolves=call.addr not in self.unresolvable) for call in calls)
+        has_ended_well = self.exiting_since is not None and not (self.raised or self.exit_call)
         return replace(
             self._base,
             pid=self.python_pid or self.pid,
             phase=self.phase,
             phase_seconds=round(self._clock() - self.progress.phase_since, 1),
-            sample=replace(self.sample, inits=inits),
+            sample=replace(self.sample, inits=inits, doing="exit" if has_ended_well else self.sample.doing),
             stillness=replace(self.progress.stillness, unanswered=self._ended_in_silence),
         )
 
@@ -253,7 +254,7 @@ class Worker:
         if condition:
             return replace(view, condition=condition)
         if self.probe and self.exiting_since is not None and not self.raised:
-            return replace(view, condition="exiting", sample=replace(view.sample, doing="exit"))
+            return replace(view, condition="exiting")
         if sighting.result == "answered" or not self.alive or self.leaving:
             return view
         condition = "holding the GIL" if sighting.result == "gil-held" else None

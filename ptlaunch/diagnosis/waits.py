@@ -61,19 +61,25 @@ def is_a_stall(wait: Wait, views: Mapping[int, RankView], waited: float) -> bool
     waiters, awaited = wait.waiters, [views[rank] for rank in wait.awaited if rank in views]
     if not any(view.sample.uses_nccl for view in waiters):
         return True
-    if wait.is_guess and all(view.phase != "collective" for view in waiters):  # nothing but a graph speaks for it
-        are_stuck = [
-            is_idle(view) and view.phase == "running" and view.sample.doing not in ("destroy", "exit")
-            for view in awaited
-        ]
-        return bool(awaited) and all(are_stuck)
-    if wait.call in _TRANSFERS and all(view.sample.hides_operations for view in waiters):  # it may be a new one
-        return all(map(is_idle, awaited)) and all(map(is_idle, waiters))
-    if any(view.sample.doing in ("call", "gpu-wait", "destroy") or is_idle(view) for view in waiters):
+    if wait.is_guess and all(view.phase != "collective" for view in waiters):
+        # Nothing but a graph speaks for it, so the others must be plainly stuck.
+        return bool(awaited) and all(is_idle(view) and _stands_in_mid_run(view) for view in awaited)
+    if wait.call in _TRANSFERS and all(view.sample.hides_operations for view in waiters):
+        # Nothing counts transfers, so a healthy pipeline looks the same.
+        return all(map(is_idle, (*waiters, *awaited)))
+    if any(_is_plainly_blocked(view) or is_idle(view) for view in waiters):
         return True
     # A thread that waits for its GPU spins, which looks like work. But it stays where it is.
     has_grounds = bool(wait.awaited or wait.operations)
     return has_grounds and any(map(_has_stayed, waiters)) and all(map(is_idle, awaited))
+
+
+def _is_plainly_blocked(view: RankView) -> bool:
+    return view.sample.doing in ("call", "destroy") or (view.sample.doing == "gpu-wait" and _has_stayed(view))
+
+
+def _stands_in_mid_run(view: RankView) -> bool:
+    return view.phase == "running" and view.sample.doing not in ("destroy", "exit")
 
 
 def may_wait_for_gpu(view: RankView) -> bool:
@@ -206,11 +212,13 @@ def _matches(operation: Operation, group: Group, position: int, peers: Operation
 
 def _by_counts(job: _Job, candidates: Sequence[RankView]) -> list[Wait]:
     """A rank that has started more collectives than another member cannot finish them."""
-    still = {view.rank for view in candidates}
+    numbers = {view.rank for view in candidates}
     found = []
-    for seats in job.seats.values():
-        lowest = min(group.started for _, group in seats)
-        ahead = [(v, g) for v, g in seats if v.rank in still and g.started > lowest and _count_shows_a_wait(v, g)]
+    for all_seats in job.seats.values():
+        # The count of a rank that left through os._exit is up to a second old.
+        seats = [(v, g) for v, g in all_seats if v.phase != "finished" or v.sample.doing == "exit"]
+        lowest = min((group.started for _, group in seats), default=0)
+        ahead = [(v, g) for v, g in seats if v.rank in numbers and g.started > lowest and _count_shows_a_wait(v, g)]
         if not ahead:
             continue
         waiters = tuple(view for view, _ in ahead)

@@ -81,8 +81,9 @@ class Rest:
         self._alarms &= usage.alarms
 
     def take_gpu(self, busy: bool | None) -> None:
-        self._knows_gpu = busy is not None
-        if busy and self._last:
+        """A driver that has answered before, and now does not, may have a busy GPU."""
+        self._knows_gpu |= busy is not None
+        if self._knows_gpu and busy is not False and self._last:
             self._gpu_idle_since = self._last.time
 
     @property

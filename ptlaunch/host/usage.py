@@ -22,6 +22,7 @@ _TIMESPEC = struct.Struct("@ll")
 
 @dataclass(frozen=True)
 class _Stat:
+    is_zombie: bool
     parent: int
     session: int
     cpu: float
@@ -39,7 +40,7 @@ def of_ranks(leaders: Collection[int], probe_threads: Collection[int], store_por
     sockets = traffic.by_socket()
     found = {}
     for leader in leaders:
-        family = {pid: stats[pid] for pid in _family(leader, stats)}
+        family = {pid: stats[pid] for pid in _family(leader, stats) if not stats[pid].is_zombie}
         with contextlib.suppress(OSError):
             found[leader] = _usage(family, probe_threads, sockets, store_port)
     return found
@@ -108,7 +109,7 @@ def _stat(folder: str) -> _Stat:
     if not fields:
         raise ProcessLookupError
     user, system, reaped_user, reaped_system = (int(ticks) * _TICK for ticks in fields[11:15])
-    return _Stat(int(fields[1]), int(fields[3]), user + system, reaped_user + reaped_system)
+    return _Stat(fields[0] == b"Z", int(fields[1]), int(fields[3]), user + system, reaped_user + reaped_system)
 
 
 def _file_bytes(folder: str) -> int:

@@ -15,6 +15,8 @@ from ptlaunch.rollcall.surveys import Done, merge_stacks
 
 _BETWEEN_SURVEYS = 1.0
 _LONGEST_BETWEEN_SURVEYS = 10.0
+_PAUSE_FOR_EACH_RANK = 0.01
+"""Bounds the lead's share of a core, however large the job."""
 _SAMPLING_LAG = 2.0
 _MOST_STACKS = 4
 _MOST_FRAMES = 8
@@ -102,7 +104,8 @@ class Watch:
     def _nobody_waits(self, ranks: list[RankView], may_end: bool) -> None:
         """The ranks may be working alone, and for hours, so they are asked less often."""
         settings = self._settings
-        self._next_survey = self._now + max(_BETWEEN_SURVEYS, min(settings.patience / 6, _LONGEST_BETWEEN_SURVEYS))
+        pause = min(settings.patience / 6, _LONGEST_BETWEEN_SURVEYS)
+        self._next_survey = self._now + max(_BETWEEN_SURVEYS, pause, len(ranks) * _PAUSE_FOR_EACH_RANK)
         if may_end and (finding := self._judge.no_progress(ranks, settings.hang_timeout or math.inf)):
             self._end(finding, ranks)
             return

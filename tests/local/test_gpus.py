@@ -91,15 +91,21 @@ def test_more_workers_than_gpus_is_a_warning_with_both_numbers(plan):
     assert "too-few-gpus" not in str(plan("--nproc-per-node=2", FAKE_GPUS=2)[1]["findings"])
 
 
+def write_torch(folder, version_file):
+    (folder / "torch/distributed").mkdir(parents=True)
+    for name, text in {"__init__": "raise SystemExit(9)", "distributed/run": "", "version": version_file}.items():
+        (folder / f"torch/{name}.py").write_text(text)
+
+
+def test_turning_the_recorder_on_is_said(plan, tmp_path):
+    write_torch(tmp_path, "__version__ = '2.8.0+cu128'")
+    assert "set TORCH_FR_BUFFER_SIZE=2000" in str(plan(PYTHONPATH=tmp_path)[1]["notes"])
+    assert "BUFFER_SIZE" not in str(plan(PYTHONPATH=tmp_path, TORCH_NCCL_TRACE_BUFFER_SIZE=0)[1]["notes"])
+
+
 @pytest.mark.parametrize(("cuda", "warned"), [("None", True), ("'12.8'", False)])
 def test_gpus_with_a_cpu_only_torch(plan, tmp_path, cuda, warned):
-    (tmp_path / "torch/distributed").mkdir(parents=True)
-    for name, text in {
-        "__init__": "raise SystemExit(9)",
-        "distributed/run": "",
-        "version": f"cuda: Optional[str] = {cuda}",
-    }.items():
-        (tmp_path / f"torch/{name}.py").write_text(text)
+    write_torch(tmp_path, f"cuda: Optional[str] = {cuda}")
     assert ("torch-without-cuda" in str(plan(FAKE_GPUS=1, PYTHONPATH=tmp_path)[1]["findings"])) == warned
 
 

@@ -104,6 +104,14 @@ def test_time_in_which_the_node_was_frozen_is_not_rest():
         assert rest.idle == idle
 
 
+def test_a_driver_that_stops_answering_does_not_make_its_gpu_idle():
+    rest = work.Rest()
+    for time, busy, gpu_idle in ((0, None, None), (10, True, 0), (20, False, 10), (30, None, 0)):
+        rest.take(replace(BEFORE, time=time), False, longest_gap=15)
+        rest.take_gpu(busy)
+        assert rest.gpu_idle == gpu_idle
+
+
 @pytest.mark.parametrize(("alarms", "wakes_soon"), [((20, 20), True), ((600, 600), False), ((5, 15), False)])
 def test_only_one_sleep_that_is_about_to_end_is_waited_out(alarms, wakes_soon):
     rest = work.Rest()

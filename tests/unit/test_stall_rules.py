@@ -218,3 +218,10 @@ def test_a_wait_for_the_gpu_is_work_unless_the_driver_says_otherwise():
 @pytest.mark.parametrize(("case", "blamed"), [("p2p", 2), ("network", None)])
 def test_no_progress_never_blames_a_rank_that_waits_for_its_gpu(case, blamed):
     assert idleness.explain(recorded(case, recorder=False), WAITED).rank == blamed
+
+
+def test_the_old_count_of_a_rank_that_left_without_a_word_proves_nothing():
+    ranks = recorded("loader", recorder=False)
+    ranks[2] = replace(ranks[2], phase="finished")
+    assert stalls.explain(ranks, WAITED) is None
+    assert stalls.explain(changed(ranks, [2], doing="exit"), WAITED).rank == 2
