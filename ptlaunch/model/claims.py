@@ -8,6 +8,8 @@ from ptlaunch.model import exits, values
 from ptlaunch.model.finding import Finding, bad_setting
 
 T = TypeVar("T")
+_MOST_SHOWN = 300
+"""So that the rest of a message fits in its line."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class Claim:
     source: str
 
     def __str__(self) -> str:
-        return f"{self.source}={self.text!r}" if " " not in self.source else f"{self.text!r} (from {self.source})"
+        shown = repr(self.text if len(self.text) <= _MOST_SHOWN else f"{self.text[:_MOST_SHOWN]}...")
+        return f"{self.source}={shown}" if " " not in self.source else f"{shown} (from {self.source})"
 
     def parse(self, parser: Callable[[str], T]) -> T:
         try:

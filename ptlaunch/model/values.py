@@ -24,11 +24,11 @@ def _whole(text: str, least: int, most: int, expected: str) -> int:
 
 
 def index(text: str) -> int:
-    return _whole(text, 0, 10**9, "a whole number, 0 or more")
+    return _whole(text, 0, 999_999_999, "a whole number from 0 to 999,999,999")
 
 
 def count(text: str) -> int:
-    return _whole(text, 1, 10**6, "a whole number, 1 or more")
+    return _whole(text, 1, 10**6, "a whole number from 1 to 1,000,000")
 
 
 def port(text: str) -> int:
@@ -63,7 +63,7 @@ def interval(text: str) -> str:
 
 
 def node_range(text: str) -> tuple[int, int]:
-    expected = "a number of nodes, 1 or more, or MIN:MAX with MIN no larger than MAX"
+    expected = "a number of nodes from 1 to 1,000,000, or MIN:MAX with MIN no larger than MAX"
     sizes = [_whole(part.strip(), 1, 10**6, expected) for part in text.split(":")]
     if len(sizes) > 2 or sizes[0] > sizes[-1]:
         raise ValueError(expected)
@@ -73,7 +73,7 @@ def node_range(text: str) -> tuple[int, int]:
 def worker_count(text: str) -> int | str:
     if text.lower() in ("auto", "cpu", "gpu", "xpu", "npu", "hpu", "mlu", "musa"):
         return text.lower()
-    return _whole(text, 1, 10**4, "a number of workers, 1 or more, or one of gpu, cpu and auto")
+    return _whole(text, 1, 10**4, "a number of workers from 1 to 10,000, or one of gpu, cpu and auto")
 
 
 def is_ip(text: str) -> bool:

@@ -10,6 +10,8 @@ from ptlaunch.model import values
 from ptlaunch.model.claims import Claim
 from ptlaunch.model.finding import bad_setting
 
+_DEEPEST_JSON = 32
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -50,8 +52,21 @@ class Environment:
 
 
 def json_of(claim: Claim) -> Any:
+    hint = "restore it, or give the job's shape with --nnodes, --node-rank and --master-addr"
+    too_deep = bad_setting(f"{claim.source} is nested more than {_DEEPEST_JSON} levels deep", hint)
     try:
-        return json.loads(claim.text)
+        value = json.loads(claim.text)
     except ValueError as error:
-        hint = "restore it, or give the job's shape with --nnodes, --node-rank and --master-addr"
         raise bad_setting(f"{claim.source} is not valid JSON ({error})", hint) from None
+    except RecursionError:
+        raise too_deep from None
+    if _is_deeper(value, _DEEPEST_JSON):
+        raise too_deep
+    return value
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)

@@ -1,6 +1,7 @@
 """Slurm. A step may be smaller than its allocation, so the step's variables come first."""
 
 import itertools
+import math
 import re
 
 from ptlaunch.model.claims import Claim, Claims, Task
@@ -9,6 +10,7 @@ from ptlaunch.platforms.environment import Environment
 
 NAME = "slurm"
 _MOST_NODES = 100_000
+_LONGEST_NAME = 253
 _NODE_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
 
 
@@ -50,35 +52,45 @@ def _without_srun(env: Environment) -> Claims:
 
 def expand_hosts(text: str) -> list[str]:
     """`rack[0-1]_n[08-09],login`, in its own order and with its zero padding."""
-    expected = ValueError("a Slurm node list such as gpu[008-010,015],login1")
-    name = r"(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
+    expected = ValueError(f"a Slurm node list such as gpu[008-010,015],login1, of at most {_MOST_NODES:,} nodes")
+    span = r"\d{1,18}(?:-\d{1,18})?"
+    name = rf"(?:[\w.-]|\[{span}(?:,{span})*\])+"
     if not re.fullmatch(rf"{name}(?:[,\s]+{name})*", text):
         raise expected
     hosts: list[str] = []
     for item in re.findall(name, text):
-        parts = [_numbers(part) if odd % 2 else [part] for odd, part in enumerate(re.split(r"[\[\]]", item))]
-        names = list(itertools.islice(map("".join, itertools.product(*parts)), _MOST_NODES + 1))
-        hosts += names
-        if not names or len(hosts) > _MOST_NODES:
+        parts = re.split(r"[\[\]]", item)  # every second one was in brackets
+        count = math.prod(sum(len(numbers) for numbers, _ in _spans(part)) for part in parts[1::2])
+        # Counted before anything is made, since a short list can stand for billions of names.
+        if not 0 < count <= _MOST_NODES - len(hosts):
             raise expected
+        choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
+        if sum(max(map(len, choice)) for choice in choices) > _LONGEST_NAME:
+            raise ValueError(f"a Slurm node list whose names have at most {_LONGEST_NAME} characters")
+        hosts += map("".join, itertools.product(*choices))
     return hosts
 
 
-def _numbers(text: str) -> list[str]:
-    numbers: list[str] = []
+def _spans(text: str) -> list[tuple[range, int]]:
+    """The numbers of each span in `008-010,015`, and their width. None at all if one runs backwards."""
+    spans = []
     for span in text.split(","):
         first, _, last = span.partition("-")
-        if not 0 <= int(last or first) - int(first) <= _MOST_NODES:
-            return []
-        numbers += (str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1))
-    return numbers
+        spans.append((range(int(first), int(last or first) + 1), len(first)))
+    return spans if all(numbers for numbers, _ in spans) else []
+
+
+def _numbers(text: str) -> list[str]:
+    return [str(number).zfill(width) for numbers, width in _spans(text) for number in numbers]
 
 
 def expand_counts(text: str) -> list[int]:
     """`2(x3),1` gives [2, 2, 2, 1]."""
+    expected = ValueError(f"Slurm task counts such as 2(x3),1, for at most {_MOST_NODES:,} nodes")
     counts: list[int] = []
     for item in text.lower().split(","):
-        if not (match := re.fullmatch(r"(\d+)(?:\(x([1-9]\d{0,4})\))?", item.strip())):
-            raise ValueError("Slurm task counts such as 2(x3),1")
+        match = re.fullmatch(r"(\d{1,9})(?:\(x([1-9]\d{0,8})\))?", item.strip())
+        if not match or len(counts) + int(match[2] or 1) > _MOST_NODES:
+            raise expected
         counts += [int(match[1])] * int(match[2] or 1)
     return counts

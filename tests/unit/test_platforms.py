@@ -212,6 +212,30 @@ def test_slurm_lists():
     assert expand_counts("2(x3),1") == [2, 2, 2, 1]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "limit"),
+    [
+        ("SLURM_STEP_NODELIST", "n[" + "1-99999," * 3000 + "1]", "100,000 nodes"),
+        ("SLURM_STEP_NODELIST", "n" + "[1-99999]" * 3000, "100,000 nodes"),
+        ("SLURM_STEP_NODELIST", "n[1-60000],m[1-60000]", "100,000 nodes"),
+        ("SLURM_STEP_NODELIST", "n[" + "9" * 5000 + "]", "100,000 nodes"),
+        ("SLURM_STEP_NODELIST", "n" * 50_000 + "[1-99999]", "253 characters"),
+        ("SLURM_STEP_TASKS_PER_NODE", "2(x99999)," * 5000 + "2", "100,000 nodes"),
+        ("SLURM_STEP_NUM_NODES", "2000000", "1,000,000"),
+    ],
+    ids=["repeated", "multiplied", "summed", "digits", "long-name", "tasks", "nodes"],
+)
+def test_absurd_slurm_values_are_refused_with_their_limit(name, text, limit):
+    refused = refusal(STEP | {name: text})
+    assert name in refused and "is not valid" in refused and limit in refused
+
+
+@pytest.mark.parametrize("name", ["SM_HOSTS", "CLUSTER_SPEC"])
+@pytest.mark.parametrize("depth", [33, 900, 100_000])
+def test_deeply_nested_json_is_refused_with_its_limit(name, depth):
+    assert f"{name} is nested more than 32 levels" in refusal({name: "[" * depth + "]" * depth})
+
+
 @given(st.sampled_from(CASES), st.data())
 def test_any_one_spoilt_variable_gives_a_plan_or_a_finding(case, data):
     name = data.draw(st.sampled_from(sorted(case["env"]) or ["RANK"]))
