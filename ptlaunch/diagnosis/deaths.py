@@ -111,10 +111,10 @@ def _failed_elsewhere(raised: Raised, rank: int) -> bool:
 
 
 def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
-    view, lines, summary = death.view, raised.lines, raised.summary
+    view, summary = death.view, raised.summary
     evidence = list(_at(raised.frames))
-    if len(lines) > 1 and "Traceback" in raised.message:  # a DataLoader worker's error ends with the original
-        evidence += [line.strip() for line in lines if line.strip()][-1:]
+    if raised.last_line and "Traceback" in raised.message:  # a DataLoader worker's error ends with the original
+        evidence.append(raised.last_line)
     texts = (raised.text, *raised.chain)
     signature = next(filter(None, map(signatures.of_exception, texts)), None)
     loader_died = any("DataLoader worker" in text and ("killed" in text.lower() or "exited" in text) for text in texts)

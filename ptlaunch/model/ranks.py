@@ -112,18 +112,17 @@ class Raised:
     frames: tuple[Frame, ...] = ()
     chain: tuple[str, ...] = ()
     """The exceptions that led to this one."""
+    first_line: str = ""
+    last_line: str = ""
+    """Of the message, whose own line breaks the codec has escaped. `last_line` is empty if it has only one."""
 
     @property
     def text(self) -> str:
         return f"{self.type}: {self.message}"
 
     @property
-    def lines(self) -> list[str]:
-        return self.message.strip().split("\\n")  # the codec has escaped the line breaks
-
-    @property
     def summary(self) -> str:
-        first = self.lines[0]
+        first = self.first_line or self.message
         return printable(self.type.rpartition(".")[2] + (f": {first}" if first else ""), 400)
 
 

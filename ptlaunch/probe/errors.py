@@ -26,7 +26,7 @@ def describe(error: BaseException) -> dict[str, Any]:
     while earlier is not None and len(chain) < 4:
         chain.append(f"{_name(earlier)}: {_text(earlier)}")
         earlier = earlier.__cause__ or earlier.__context__
-    return {"type": _name(error), "message": _text(error), "frames": frames, "chain": chain}
+    return {"type": _name(error), **_message(_text(error)), "frames": frames, "chain": chain}
 
 
 def describe_origin(error: BaseException | None) -> dict[str, Any] | None:
@@ -37,7 +37,12 @@ def describe_origin(error: BaseException | None) -> dict[str, Any] | None:
     if not isinstance(error, Exception):
         return None
     message = " ".join(word for word in error.args if isinstance(word, str))
-    return {"type": _name(error), "message": message[:800], "frames": _frames(error)}
+    return {"type": _name(error), **_message(message[:800]), "frames": _frames(error)}
+
+
+def _message(text: str) -> dict[str, str]:
+    first, *rest = text.strip().split("\n")
+    return {"message": text, "first_line": first, "last_line": rest[-1].strip() if rest else ""}
 
 
 def _frames(error: BaseException) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 TRAIN = ROOT / "examples" / "train.py"
+OWN_TRACEBACK = r'File ".*/ptlaunch/(agent/(?!allreduce)|cli|diagnosis|host|model|plan|platforms|report|rollcall)'
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 120))
 
 
@@ -97,6 +98,7 @@ class Process:
     def succeeds(self, quietly=True):
         assert self.wait() == 0, repr(self)
         assert not (quietly and (self.warnings or "despite --warm" in self.err)), repr(self)
+        assert not re.search(OWN_TRACEBACK, self.err), repr(self)
         return self
 
     def fails(self, exit_code, code, *texts):
@@ -106,9 +108,7 @@ class Process:
         assert verdict and verdict[1] == code, repr(self)
         for text in texts:
             assert text in verdict[0], repr(self)
-        assert not re.search(
-            r"ChildFailedError|despite --warm|File \".*/ptlaunch/(agent|cli|rollcall|plan)", self.err
-        ), repr(self)
+        assert not re.search(f"ChildFailedError|despite --warm|{OWN_TRACEBACK}", self.err), repr(self)
         return verdict[0]
 
     def signal(self, number):

@@ -69,6 +69,11 @@ def test_sys_exit_is_placed_and_keeps_the_exception_behind_it(start, script, bod
     start("ptlaunch", script(body)).fails(exit_code, code, text)
 
 
+def test_a_message_is_cut_at_its_line_break_and_not_at_a_backslash(start, script):
+    job = start("ptlaunch", script(r"raise OSError('no D:\\new\\data' + chr(10) + 'more')"))
+    job.fails(1, "worker-exception", "raised OSError: no D:\\new\\data\n")
+
+
 def test_an_exception_under_a_wrapper_counts_only_if_the_wrapper_fails(start, script):
     script("raise ValueError('real')")
     tolerated = start("ptlaunch", "--", "sh", "-c", "python job.py; sleep 4")

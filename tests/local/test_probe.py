@@ -100,7 +100,7 @@ def test_stacks_of_all_threads_while_the_gil_is_held(start, script, mode):
         threading.Thread(target=helper, daemon=True).start()
         say("up"); re.match("(a*)*b", "a" * 99)
     """
-    path = script(body)
+    path = script(body, name="probe/job.py")  # the probe's own thread is left out, and not by this name
     start("ptlaunch", *mode, path).says("^up")
     stacks = start("ptlaunch", "stacks").succeeds().out
     assert (
