@@ -135,6 +135,11 @@ class Crew:
                 f"{name} was not passed to {phrases.numbered('rank', skipped)}, for want of a handler"
             )
 
+    def paused(self, seconds: float) -> None:
+        """This process was frozen, and perhaps the workers with it, so that time is not stillness."""
+        for worker in self.workers:
+            worker.progress.moved_at = min(self._clock(), worker.moved_at + seconds)
+
     def tick(self) -> None:
         now, settings = self._clock(), self._plan.settings
         if now >= self._next_sample:

@@ -106,8 +106,8 @@ async def _keep_time(node: Node) -> None:
     while not node.outcome.done():
         before = loop.time()
         await asyncio.sleep(_TICK)
-        if loop.time() - before > _PAUSE:
-            node.paused()
+        if (elapsed := loop.time() - before) > _PAUSE:
+            node.paused(elapsed)
         elif not node.outcome.done():
             node.tick()
 

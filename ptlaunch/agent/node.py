@@ -151,10 +151,12 @@ class Node:
         if self.crew:
             self.crew.pass_on(number)
 
-    def paused(self) -> None:
+    def paused(self, seconds: float) -> None:
         self._heard = self._clock()
+        if self.crew:
+            self.crew.paused(seconds)
         if self.uplink.server:
-            self.uplink.server.lead.membership.paused(self._heard)
+            self.uplink.server.lead.membership.paused(self._heard, seconds)
 
     def tick(self) -> None:
         now, settings = self._clock(), self._settings

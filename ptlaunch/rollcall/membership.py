@@ -107,10 +107,12 @@ class Membership:
         if member and member.link is None and (certain or (self.attempt and self.attempt.troubled)):
             self._drop(member, "its connection closed, and its launcher no longer answers")
 
-    def paused(self, now: float) -> None:
+    def paused(self, now: float, seconds: float) -> None:
         """This process did not run for a while, so the silence of the others means nothing."""
         for member in self._members.values():
             member.heard = now
+        if self.attempt:
+            self.attempt.watch.paused(now, seconds)
 
     def tick(self, now: float) -> None:
         self._check_pulses(now)

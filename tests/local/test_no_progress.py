@@ -4,10 +4,12 @@ import json
 import socket
 import subprocess
 import threading
+import time
 
 import pytest
 
 from tests.lab import scripts
+from tests.lab.processes import until
 from tests.lab.scripts import GROUP, TORCH, line_of
 
 QUICK = ("--stall-report=2", "--hang-timeout=3")
@@ -142,4 +144,26 @@ def test_a_rank_at_a_debuggers_prompt_is_left_alone(start, script, others):
     job.says(r"\(Pdb\)")
     assert "in a debugger" in start("ptlaunch", "status").succeeds().out
     job.popen.communicate(b"import threading\n!threading.Event().wait(7)\ncontinue\n")
+    job.succeeds()
+
+
+def test_time_in_which_the_whole_node_was_frozen_is_no_hang(start, script, touch):
+    """The sleep is the freeze. One rank waits for the other as it begins, and for a moment after it."""
+    body = """
+        dist.barrier(); say("up")
+        if rank: wait_for("finish")
+        dist.barrier(); dist.destroy_process_group()
+    """
+    job = start("ptlaunch", "--warm", "--nproc-per-node=2", "--hang-timeout=10", script(body, GROUP))
+    job.says("^up", 2)
+    until(lambda: "in barrier" in start("ptlaunch", "status").succeeds().out)
+    processes = [job.main, *job.descendants()]
+    for process in processes:
+        process.suspend()
+    time.sleep(10)
+    for process in reversed(processes):
+        process.resume()
+    for _ in range(3):
+        assert start("ptlaunch", "status", "--check").succeeds().out == "running\n"
+    touch("finish")
     job.succeeds()
