@@ -74,6 +74,8 @@ class Responder:
         self.address, self.pid, self.main = address, os.getpid(), get_ident()
         self._busy = allocate_lock()
         self._silenced = False
+        self._greeted = allocate_lock()
+        self._greeted.acquire()
         self._stack_file = StackFile(os.path.join(address.run_dir, f"stack-{self.pid}"), for_crashes=not is_child)
         self.reader = Reader(self.main, self._stack_file)
         descriptor = self._stack_file.descriptor
@@ -88,6 +90,8 @@ class Responder:
         os.register_at_fork(after_in_child=self._forked)
         # Not a threading.Thread, so that the script's own view of its threads is unchanged.
         start_new_thread(self._serve, ())
+        # A script that keeps the GIL from its first line on would never let the thread make itself known.
+        self._greeted.acquire(timeout=_LONGEST_ANSWER)
 
     def silence(self) -> None:
         """After this the thread stays out of torch: a thread inside C++ as Python shuts down aborts the process."""
@@ -110,7 +114,7 @@ class Responder:
         # Other signals must interrupt the script's threads. The launcher's must not, so it is sent to this one.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {STACK_SIGNAL or 0})
         with contextlib.suppress(Exception):
-            self.line.send({"thread": threading.get_native_id(), "takes_signal": self._stack_file.takes_signal()})
+            self._greet()
             while question := self.line.receive():
                 with self._busy:
                     if not self._silenced:
@@ -118,6 +122,12 @@ class Responder:
         with contextlib.suppress(Exception):
             if not self._stack_file.descriptor.is_ours():
                 self._stack_file.close()
+
+    def _greet(self) -> None:
+        try:
+            self.line.send({"thread": threading.get_native_id(), "takes_signal": self._stack_file.takes_signal()})
+        finally:
+            self._greeted.release()
 
     def _answer(self, question: int) -> dict[str, Any]:
         try:
