@@ -59,7 +59,7 @@ class Interpreter:
         reading, now = _with_dump_read(update.reading), self._clock()
         if self._unanswered and not update.exiting:
             self._unanswered.popleft().set_result(reading)
-        if reading.failed:
+        if reading.only_stacks:
             return
         self._takes_signal = reading.takes_signal
         self.progress.take(reading, now)

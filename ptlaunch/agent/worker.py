@@ -234,9 +234,7 @@ class Worker:
         idle = round(min(self.rest.idle, still), 2)
         gpu_idle = None if self.rest.gpu_idle is None else round(min(self.rest.gpu_idle, still), 2)
         stillness = replace(view.stillness, idle=idle, gpu_idle=gpu_idle, wakes_soon=self.rest.wakes_soon)
-        # A rank can get stuck with the GIL held before its probe has seen its process group.
-        trains = view.sample.trains or (view.stillness.unanswered and self.rest.uses_store)
-        return replace(view, stillness=stillness, sample=replace(view.sample, trains=trains))
+        return replace(view, stillness=stillness)
 
     async def inspect(self, in_stall: bool, with_stacks: bool) -> RankView:
         """A fresh view."""
@@ -261,7 +259,7 @@ class Worker:
         return replace(view, condition=condition, stillness=replace(view.stillness, unanswered=True))
 
     async def _sight(self, in_stall: bool) -> Sighting:
-        if not self.probe or self.exiting_since is not None:
+        if not self.probe or self.raised or self.tearing_down:
             return Sighting("silent")
         question = questions.LOOK | questions.THREADS
         still = self._clock() - self.moved_at
@@ -289,8 +287,10 @@ class Worker:
 
 def _with_sighting(view: RankView, sighting: Sighting, loaders: list[Thread], with_stacks: bool) -> RankView:
     sample = view.sample
-    if sighting.result == "gil-held" and sighting.threads:
-        sample = phases.with_dumped_stack(sample, sighting.threads[0].frames)
+    if sighting.threads and (sighting.result == "gil-held" or sample.doing == "exit"):
+        sample = phases.with_new_stack(sample, sighting.threads[0].frames)
+    if sighting.result == "gil-held":  # it can no longer be asked whether it has begun
+        sample = replace(sample, trains=True)
     held_up_by = phases.busy_loader_worker(loaders) if sample.in_loader else phases.thread_in_the_way(sighting.threads)
     sample = replace(sample, held_up_by=held_up_by)
     if with_stacks:

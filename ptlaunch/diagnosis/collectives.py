@@ -13,7 +13,15 @@ from ptlaunch.model.ranks import Operation, RankView
 
 _CODE = "collective-stalled"
 _MOST_LINKS = 6
-_SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+_SAME_SIZE_EVERYWHERE = (
+    "all_reduce",
+    "broadcast",
+    "reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+)
 SAME_CALLS_HINT = (
     "every rank must make the same collective calls; look for unequal batch counts and rank-dependent branches"
 )
@@ -23,7 +31,7 @@ _NETWORK_HINT = (
 )
 _NETWORK_OR_GPU_HINT = (
     "suspect the network or a GPU: look for Xids in each node's dmesg and for a kernel that never ends, "
-    "rerun with NCCL_DEBUG=INFO, and run `ptlaunch doctor --job`"
+    "rerun with NCCL_DEBUG=INFO, and run `ptlaunch doctor --job`; if kernels this long are meant, raise the limits"
 )
 
 
@@ -152,9 +160,11 @@ def nobody_absent(stall: Stall) -> Finding | None:
     if not stuck[0].sample.uses_nccl:
         return Finding(_CODE, stall.headline(roots), _NETWORK_HINT, tuple(evidence))
     evidence += places.lines([v for v in stall.ranks if v.rank not in stall.wait_of and waits.may_wait_unseen(v)])
-    is_known = all(wait.operations for wait in roots)
-    absence = "no rank is absent" if is_known else "no rank is seen to be absent"
-    message = f"{stall.headline(roots)}, and {absence}: the network or a GPU is stuck"
+    if all(wait.operations for wait in roots):
+        reason = "no rank is absent: the network or a GPU is stuck"
+    else:
+        reason = "no rank is seen to be absent: the network or a GPU is stuck, or the ranks make unlike calls"
+    message = f"{stall.headline(roots)}, and {reason}"
     return Finding(_CODE, message, _NETWORK_OR_GPU_HINT, (*evidence, *places.lines_on_the_recorder(stuck)))
 
 
@@ -244,7 +254,7 @@ def _hint_on(culprits: Sequence[RankView], has_ended: bool) -> str:
         return f"{SAME_CALLS_HINT}, or for a kernel that never ends"
     if has_ended:
         return (
-            "if that is meant (a checkpoint, say), give init_process_group a longer timeout; if not, start at that line"
+            "if that is meant (a checkpoint, say), give the process group a longer timeout; if not, start at that line"
         )
     return (
         "if that is meant (a checkpoint, say), raise --stall-report and any --hang-timeout; if not, start at that line"

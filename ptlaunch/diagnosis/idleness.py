@@ -38,6 +38,8 @@ def idle_seconds(view: RankView) -> float:
         return 0.0
     if stillness.wakes_soon:
         return 0.0
+    if view.sample.doing == "gpu-wait" and view.sample.uses_nccl and not waits.has_stayed(view):  # its waits do end
+        return 0.0
     if stillness.gpu_idle is not None:
         return min(stillness.idle, stillness.gpu_idle)
     if waits.may_wait_for_gpu(view) and not view.sample.hides_operations:  # no collective holds it, so a kernel does
@@ -61,6 +63,6 @@ def _hint(suspects: Sequence[RankView], alive: Sequence[RankView]) -> str:
         return "suspect the network or a GPU, or ranks that do not make the same collective calls"
     if any(view.sample.in_loader for view in suspects):
         return f"look at that line, and at the storage behind it; {_IF_MEANT}"
-    if any(view.sample.held_up_by for view in suspects):
-        return "end that thread before the script ends, or start it with daemon=True"
+    if any(view.sample.doing == "exit" for view in suspects):
+        return "end threads and child processes before the script ends, or make them daemons, and empty their queues"
     return f"look there for a lock, or a call with no time limit; {_IF_MEANT}"

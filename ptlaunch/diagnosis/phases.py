@@ -54,8 +54,8 @@ def sample(look: Look, initialised: bool, main_sleeps: bool) -> Sample:
     )
 
 
-def with_dumped_stack(last: Sample, stack: Sequence[Frame]) -> Sample:
-    """For a rank whose probe cannot answer, so that only its stack is new."""
+def with_new_stack(last: Sample, stack: Sequence[Frame]) -> Sample:
+    """For a rank of which nothing else can be read any more."""
     in_loader = _is_inside(stack, _LOADER)
     return replace(last, where=users_frame(tuple(stack)), in_loader=in_loader, trains=last.trains or in_loader)
 
@@ -84,6 +84,8 @@ def _doing(look: Look, main_sleeps: bool) -> Doing:
         return "debugger"
     if _is_inside(look.stack, _C10D, "destroy_process_group"):
         return "destroy"
+    if _is_inside(look.stack, "/threading.py", "_shutdown"):  # Python waits there for threads that are not daemons
+        return "exit"
     if distributed_call(look.stack):
         return "call"
     if look.callee in _GPU_WAITS:
@@ -96,10 +98,12 @@ def _doing(look: Look, main_sleeps: bool) -> Doing:
 
 
 def thread_in_the_way(threads: Sequence[Thread]) -> Thread | None:
-    """Python does not exit until every thread that is not a daemon has ended. The main thread comes first."""
-    if not threads or not _is_inside(threads[0].frames, "/threading.py", "_shutdown"):
+    """The thread that the main one, which comes first, may be waiting for: to end, or through a queue or a future."""
+    if not threads or not _is_inside(threads[0].frames[:1], "/threading.py"):
         return None
-    return _first_in_users_code([thread for thread in threads[1:] if not thread.daemon])
+    if _is_inside(threads[0].frames, "/threading.py", "_shutdown"):
+        return _first_in_users_code([thread for thread in threads[1:] if not thread.daemon])
+    return _first_in_users_code([t for t in threads[1:] if any(frame.is_users for frame in t.frames)])
 
 
 def loader_worker(stack: Sequence[Frame]) -> Thread | None:

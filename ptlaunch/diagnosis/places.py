@@ -23,7 +23,7 @@ def doing(view: RankView) -> str:
         return f"does not answer{_last_seen(view)}" if at else "runs no Python that the probe can see"
     if sample.in_loader:
         return f"is in the data loader{at}{_held_up_by(view)}"
-    if sample.held_up_by:
+    if sample.held_up_by and sample.doing == "exit":
         return f"cannot exit{_held_up_by(view)}"
     if sample.unfinished and sample.unfinished[0].nccl and sample.doing != "call":
         return f"is waiting on {sample.unfinished[0].name}{at}"
@@ -33,7 +33,7 @@ def doing(view: RankView) -> str:
         return f"is waiting for the GPU{at}"
     if sample.doing == "destroy":
         return f"is in destroy_process_group{at}"
-    return f"is{at}" if at else "runs no Python that the probe can see"
+    return f"is{at}{_held_up_by(view)}" if at else "runs no Python that the probe can see"
 
 
 def _last_seen(view: RankView) -> str:
@@ -49,7 +49,8 @@ def _held_up_by(view: RankView) -> str:
         return ""
     if thread.name == LOADER_WORKER:
         return f", whose worker is at {thread.frames[0]}"
-    return f", because its thread {thread.name} is at {thread.frames[0]}"
+    link = "because" if view.sample.doing == "exit" else "while"
+    return f", {link} its thread {thread.name} is at {thread.frames[0]}"
 
 
 def lines(views: Sequence[RankView]) -> list[str]:

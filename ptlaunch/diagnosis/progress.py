@@ -120,12 +120,12 @@ class Progress:
         return has_run
 
     def _take_look(self, look: Look, communicated: bool, now: float) -> None:
-        has_stayed = (look.stack, look.instruction) == (self._look.stack, self._look.instruction)
+        is_at_same_place = (look.stack, look.instruction) == (self._look.stack, self._look.instruction)
         if look.unfinished is None and not communicated:  # what a closer look found still holds
             look = replace(look, unfinished=self.sample.unfinished)
-            if has_stayed:
+            if is_at_same_place:
                 look = replace(look, callee=self._look.callee, handling=self._look.handling)
-        if not has_stayed:
+        if look.has_run or not is_at_same_place:
             self._placed_at = now
         sample = phases.sample(look, self._initialised, main_sleeps=now > self._main_ran_at + _ASLEEP)
         self.sample = replace(sample, trains=sample.trains or self.sample.trains)

@@ -71,11 +71,11 @@ def is_a_stall(wait: Wait, views: Mapping[int, RankView], waited: float) -> bool
         return True
     # A thread that waits for its GPU spins, which looks like work. But it stays where it is.
     has_grounds = bool(wait.awaited or wait.operations)
-    return has_grounds and any(map(_has_stayed, waiters)) and all(map(is_idle, awaited))
+    return has_grounds and any(map(has_stayed, waiters)) and all(map(is_idle, awaited))
 
 
 def _is_plainly_blocked(view: RankView) -> bool:
-    return view.sample.doing in ("call", "destroy") or (view.sample.doing == "gpu-wait" and _has_stayed(view))
+    return view.sample.doing in ("call", "destroy") or (view.sample.doing == "gpu-wait" and has_stayed(view))
 
 
 def _stands_in_mid_run(view: RankView) -> bool:
@@ -85,7 +85,7 @@ def _stands_in_mid_run(view: RankView) -> bool:
 def may_wait_for_gpu(view: RankView) -> bool:
     if view.condition or view.phase != "running":
         return False
-    is_in_one_call = view.sample.doing == "busy-in-c" and not view.sample.in_loader and _has_stayed(view)
+    is_in_one_call = view.sample.doing == "busy-in-c" and not view.sample.in_loader and has_stayed(view)
     return view.sample.doing == "gpu-wait" or (is_in_one_call and view.sample.uses_nccl)
 
 
@@ -94,7 +94,7 @@ def may_wait_unseen(view: RankView) -> bool:
     return view.sample.hides_operations and may_wait_for_gpu(view)
 
 
-def _has_stayed(view: RankView) -> bool:
+def has_stayed(view: RankView) -> bool:
     return view.stillness.same_place >= max(view.stillness.unmoved / 2, _STILL)
 
 
@@ -289,4 +289,4 @@ def _waits_for_a_hidden_operation(view: RankView, after_the_fact: bool) -> bool:
         return False
     if after_the_fact:
         return view.stillness.waited_long
-    return view.sample.replays_graphs and view.sample.doing == "gpu-wait" and _has_stayed(view)
+    return view.sample.replays_graphs and view.sample.doing == "gpu-wait" and has_stayed(view)

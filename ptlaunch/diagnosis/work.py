@@ -1,20 +1,24 @@
 """Tells work from idle polling, and a held GIL from a busy one, by what threads used between two moments."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ptlaunch.model.usage import ThreadUsage, Usage
 
-_CPU_PER_POLL = 0.0002
-"""A thread that wakes, looks at a flag or a clock and sleeps again uses less than this."""
-_MOST_POLLING = 0.1
+_CPU_PER_POLL = 0.0006
+"""A thread that wakes, looks at a flag or a file and sleeps again uses a third of this. A training step uses more."""
+_MOST_POLLING = 0.07
 """A thread's share of a core beyond which it works, however often it sleeps."""
 _LEAST_WORK = 0.01
-_CPU_RESOLUTION = 0.03
-"""The kernel counts in steps of 10 ms."""
+_LEAST_WORK_OF_A_MAIN_THREAD = 0.0005
+"""Shares of a core, beyond polling. Other threads get more leeway, for heartbeats and progress bars."""
+_CPU_RESOLUTION = 0.05
 _LEAST_BYTES_PER_SECOND = 512
 """Less is a heartbeat, or a line in the log now and then."""
+_LEAST_MESSAGES = 2
 _SOON = 15.0
 _ASKS_FOR_THE_GIL = 10
+_BUSY_WITH_THE_GIL = 0.2
 _NEW_THREAD = ThreadUsage(0.0, 0)
 
 
@@ -22,15 +26,24 @@ def worked(before: Usage, after: Usage, any_byte_counts: bool = False) -> bool:
     """`any_byte_counts` is for a rank that could be training unseen, and so must be wholly quiet to count as idle."""
     if after.cpu < before.cpu - _CPU_RESOLUTION or after.file_bytes < before.file_bytes:
         return True  # a process has left, and taken its counts along
-    least_bytes = 1 if any_byte_counts else _LEAST_BYTES_PER_SECOND * (after.time - before.time)
-    return _computed(before, after) or _bytes_moved(before, after) >= least_bytes
-
-
-def _computed(before: Usage, after: Usage) -> bool:
     elapsed = after.time - before.time
     threads = _used_between(before.threads, after.threads).values()
-    polling = sum(min(used.cpu, used.wakeups * _CPU_PER_POLL, _MOST_POLLING * elapsed) for used in threads)
-    return after.cpu - before.cpu - polling > max(_LEAST_WORK * elapsed, _CPU_RESOLUTION)
+    cpu_of_ended = after.cpu - before.cpu - sum(used.cpu for used in threads)
+    least_bytes = 1 if any_byte_counts else _LEAST_BYTES_PER_SECOND * elapsed
+    return (
+        any(_thread_worked(used, elapsed) for used in threads)
+        or cpu_of_ended > max(_LEAST_WORK * elapsed, _CPU_RESOLUTION)
+        or _bytes_moved(before, after) >= least_bytes
+    )
+
+
+def _thread_worked(used: ThreadUsage, elapsed: float) -> bool:
+    if used.role == "probe":
+        return False
+    if used.is_receiving and used.wakeups >= _LEAST_MESSAGES:  # only TCP's bytes are counted
+        return True
+    polling = min(used.wakeups * _CPU_PER_POLL, _MOST_POLLING * elapsed)
+    return used.cpu - polling > elapsed * (_LEAST_WORK_OF_A_MAIN_THREAD if used.role == "main" else _LEAST_WORK)
 
 
 def _bytes_moved(before: Usage, after: Usage) -> int:
@@ -48,14 +61,14 @@ def gil_is_held(
     """
     used = _used_between(before, after)
     waiting = {thread for thread, usage in used.items() if usage.wakeups >= _ASKS_FOR_THE_GIL}
-    return probe in waiting and sum(used[thread].cpu for thread in waiting) < 2 * _MOST_POLLING * elapsed
+    return probe in waiting and sum(used[thread].cpu for thread in waiting) < _BUSY_WITH_THE_GIL * elapsed
 
 
 def _used_between(before: Mapping[int, ThreadUsage], after: Mapping[int, ThreadUsage]) -> dict[int, ThreadUsage]:
     used = {}
     for thread, later in after.items():
         earlier = before.get(thread, _NEW_THREAD)
-        used[thread] = ThreadUsage(later.cpu - earlier.cpu, later.wakeups - earlier.wakeups)
+        used[thread] = replace(later, cpu=later.cpu - earlier.cpu, wakeups=later.wakeups - earlier.wakeups)
     return used
 
 
@@ -89,10 +102,6 @@ class Rest:
     @property
     def idle(self) -> float:
         return self._last.time - self._idle_since if self._last else 0.0
-
-    @property
-    def uses_store(self) -> bool:
-        return self._last is not None and self._last.uses_store
 
     @property
     def wakes_soon(self) -> bool:

@@ -8,12 +8,14 @@ import struct
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ptlaunch.host import traffic
 from ptlaunch.model.usage import ThreadUsage, Usage
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
+_RECEIVES = {"x86_64": ("45", "47"), "aarch64": ("207", "212")}.get(platform.machine(), ())
+"""The numbers of the system calls recvfrom and recvmsg."""
 _CLOCK_NANOSLEEP = {"x86_64": "230", "aarch64": "115"}.get(platform.machine())
 _UNTIL_A_MONOTONIC_TIME = ["0x1", "0x1"]
 """Its first arguments in `time.sleep`, from Python 3.11 on. The third points to the time."""
@@ -52,8 +54,17 @@ def of_threads(pid: int) -> dict[int, ThreadUsage]:
         for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(OSError):
                 folder = f"/proc/{pid}/task/{thread}"
-                found[int(thread)] = ThreadUsage(_stat(folder).cpu, _sum(f"{folder}/status", "voluntary_ctxt_switches"))
+                found[int(thread)] = ThreadUsage(
+                    _thread_cpu(folder), _sum(f"{folder}/status", "voluntary_ctxt_switches")
+                )
     return found
+
+
+def _thread_cpu(folder: str) -> float:
+    """To the nanosecond, where the kernel keeps that."""
+    with contextlib.suppress(FileNotFoundError, IndexError), open(f"{folder}/schedstat") as file:
+        return int(file.read().split()[0]) / 1e9
+    return _stat(folder).cpu
 
 
 def _family(leader: int, stats: Mapping[int, _Stat]) -> set[int]:
@@ -73,34 +84,34 @@ def _usage(
     cpu, file_bytes = 0.0, 0
     threads: dict[int, ThreadUsage] = {}
     inodes: set[int] = set()
-    alarms: set[float] = set()
     for pid, stat in family.items():
         cpu += stat.cpu + stat.cpu_of_reaped
         file_bytes += _file_bytes(f"/proc/{pid}")
         for thread, used in of_threads(pid).items():
             if thread in probe_threads:
-                cpu -= used.cpu
                 file_bytes -= _file_bytes(f"/proc/{pid}/task/{thread}")
+                threads[thread] = replace(used, role="probe")
             else:
-                threads[thread] = used
-                alarms.update(_alarm(pid, thread))
+                threads[thread] = _with_system_call(
+                    replace(used, role="main" if thread == pid else "other"), pid, thread
+                )
         inodes.update(sockets.keys() & _socket_inodes(pid))
     socket_bytes = {inode: sockets[inode].bytes for inode in inodes if store_port not in sockets[inode].ports}
-    uses_store = len(socket_bytes) < len(inodes)
-    return Usage(time.monotonic(), cpu, threads, file_bytes, socket_bytes, uses_store, frozenset(alarms))
+    return Usage(time.monotonic(), cpu, threads, file_bytes, socket_bytes)
 
 
-def _alarm(pid: int, thread: int) -> list[float]:
-    """When the thread will wake, if it is in `time.sleep` and this process may look."""
+def _with_system_call(used: ThreadUsage, pid: int, thread: int) -> ThreadUsage:
+    """Adds what the thread is blocked in, if this process may look."""
     with contextlib.suppress(OSError, struct.error), open(f"/proc/{pid}/task/{thread}/syscall") as file:
         number, *arguments = file.read().split() or [""]
+        if number in _RECEIVES:
+            return replace(used, is_receiving=True)
         if number == _CLOCK_NANOSLEEP and arguments[:2] == _UNTIL_A_MONOTONIC_TIME:
             with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-                seconds, nanoseconds = _TIMESPEC.unpack(
-                    os.pread(memory.fileno(), _TIMESPEC.size, int(arguments[2], 16))
-                )
-            return [seconds + nanoseconds / 1e9]
-    return []
+                until = os.pread(memory.fileno(), _TIMESPEC.size, int(arguments[2], 16))
+            seconds, nanoseconds = _TIMESPEC.unpack(until)
+            return replace(used, alarm=seconds + nanoseconds / 1e9)
+    return used
 
 
 def _stat(folder: str) -> _Stat:

@@ -177,6 +177,7 @@ class Stillness:
     unmoved: float = 0.0
     """No operation was queued, and none ended."""
     same_place: float = 0.0
+    """Its main thread has stood in one call."""
     idle: float = 0.0
     """Neither it nor its children worked on the CPU or on I/O."""
     gpu_idle: float | None = None

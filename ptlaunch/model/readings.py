@@ -28,7 +28,9 @@ class Look:
 
     stack: tuple[Frame, ...] = ()
     instruction: int = 0
-    """Within the innermost frame. It tells a loop on one line from a call that does not return."""
+    """Within the innermost frame."""
+    has_run: bool = False
+    """The main thread has run some Python since the last look."""
     threads: tuple[Thread, ...] = ()
     dump: tuple[str, ...] = ()
     """faulthandler's lines, in place of the stacks, from an interpreter whose frames cannot be read."""
@@ -56,7 +58,8 @@ class Reading:
     main_cpu: float | None = None
     takes_signal: bool = False
     look: Look | None = None
-    failed: bool = False
+    only_stacks: bool = False
+    """It has no counters: the script is exiting, or the probe failed to read them."""
 
 
 @dataclass(frozen=True)

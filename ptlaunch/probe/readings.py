@@ -9,6 +9,7 @@ from typing import Any
 
 from . import errors, frames, groups, recorder, stacks
 from .descriptors import StackFile
+from .tripwire import Tripwire
 
 PULSE = 0
 """Only counters. This is all that a moving rank is asked as a routine."""
@@ -25,6 +26,7 @@ NCCL_ENTRIES = 8
 class Reader:
     def __init__(self, main: int, stack_file: StackFile) -> None:
         self._main, self._stack_file = main, stack_file
+        self._tripwire = Tripwire()
         self._last_counts: list[int | None] = []
         self._unfinished: dict[int, tuple[object, list[dict[str, Any]]]] = {}
 
@@ -34,8 +36,11 @@ class Reader:
             # What the recorder holds of a moving rank is out of date at once.
             has_moved = reading["counts"] and "recorder" not in reading
             in_groups = self._in_groups(LOOK if has_moved else question)
-            reading["look"] = {**self._look(question), **in_groups}
+            reading["look"] = {**self._look(question), **in_groups, "has_run": self._tripwire.has_tripped()}
         return reading
+
+    def answer_without_torch(self, question: int) -> dict[str, Any]:
+        return {"only_stacks": True, "look": self._look(THREADS) if question & THREADS else None}
 
     def pulse(self) -> dict[str, Any]:
         counts = groups.counts()

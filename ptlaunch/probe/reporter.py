@@ -73,7 +73,7 @@ class Responder:
     def __init__(self, address: Address, is_child: bool) -> None:
         self.address, self.pid, self.main = address, os.getpid(), get_ident()
         self._busy = allocate_lock()
-        self._silenced = False
+        self._is_exiting = False
         self._greeted = allocate_lock()
         self._greeted.acquire()
         self._stack_file = StackFile(os.path.join(address.run_dir, f"stack-{self.pid}"), for_crashes=not is_child)
@@ -86,17 +86,17 @@ class Responder:
             self._stack_file.close()
             raise
         if is_child:
-            atexit.register(self.silence)
+            atexit.register(self.leave_torch_alone)
         os.register_at_fork(after_in_child=self._forked)
         # Not a threading.Thread, so that the script's own view of its threads is unchanged.
         start_new_thread(self._serve, ())
         # A script that keeps the GIL from its first line on would never let the thread make itself known.
         self._greeted.acquire(timeout=_LONGEST_ANSWER)
 
-    def silence(self) -> None:
-        """After this the thread stays out of torch: a thread inside C++ as Python shuts down aborts the process."""
-        if os.getpid() == self.pid and not self._silenced:
-            self._silenced = True
+    def leave_torch_alone(self) -> None:
+        """A thread inside C++ as Python shuts down aborts the process."""
+        if os.getpid() == self.pid and not self._is_exiting:
+            self._is_exiting = True
             if self._busy.acquire(timeout=_LONGEST_ANSWER):
                 self._busy.release()
 
@@ -117,8 +117,7 @@ class Responder:
             self._greet()
             while question := self.line.receive():
                 with self._busy:
-                    if not self._silenced:
-                        self.line.send({"reading": self._answer(question[0])})
+                    self.line.send({"reading": self._answer(question[0])})
         with contextlib.suppress(Exception):
             if not self._stack_file.descriptor.is_ours():
                 self._stack_file.close()
@@ -131,9 +130,9 @@ class Responder:
 
     def _answer(self, question: int) -> dict[str, Any]:
         try:
-            return self.reader.answer(question)
+            return self.reader.answer_without_torch(question) if self._is_exiting else self.reader.answer(question)
         except Exception:
-            return {"failed": True}
+            return {"only_stacks": True}
 
 
 class _AfterExitHandlers:
@@ -203,7 +202,7 @@ class LastWords:
         if self._said or not self._is_own_process():
             return
         self._said = True
-        responder.silence()
+        responder.leave_torch_alone()
         with contextlib.suppress(Exception):
             if not responder.line.descriptor.is_ours():
                 responder.line = responder.address.connect()

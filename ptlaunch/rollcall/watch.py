@@ -137,8 +137,12 @@ def _has_worked(view: RankView, lately: float) -> bool:
 
 def _stack_lines(ranks: Sequence[RankView]) -> list[str]:
     lines = []
-    for stack in [stack for stack in merge_stacks(ranks) if stack.thread.name == MAIN_THREAD][:_MOST_STACKS]:
-        lines.append(f"stack of {phrases.numbered('rank', stack.ranks)}, innermost first:")
+    stacks = merge_stacks(ranks)
+    of_main = [stack for stack in stacks if stack.thread.name == MAIN_THREAD]
+    others = [s for s in stacks if s.thread.name != MAIN_THREAD and any(frame.is_users for frame in s.thread.frames)]
+    for stack in (*of_main[:_MOST_STACKS], *others[:_MOST_STACKS]):
+        thread = "" if stack.thread.name == MAIN_THREAD else f" ({stack.thread.name})"
+        lines.append(f"stack of {phrases.numbered('rank', stack.ranks)}{thread}, innermost first:")
         frames = [frame for at, frame in enumerate(stack.thread.frames) if at < 2 or frame.is_users]
         lines += (f"    {frame.file}:{frame.line} in {frame.function}" for frame in frames[:_MOST_FRAMES])
     return lines

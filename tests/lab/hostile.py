@@ -4,6 +4,7 @@ It runs on any Python from 3.8 on, until a file named `finish` appears.
 """
 
 import contextlib
+import ctypes  # noqa: F401 - the probe uses it if the script has it
 import gc
 import os
 import random

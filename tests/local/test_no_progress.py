@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+import sys
 import threading
 import time
 
@@ -66,6 +67,29 @@ def test_a_thread_keeps_one_rank_from_exiting(start, script):
     assert job.report["cause"]["rank"] == 1
 
 
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (f"torch.optim.SGD([x], lr=1); {HOLD_THE_GIL}  # stuck", "holding the GIL, at {stuck}"),
+        (
+            "from concurrent.futures import ThreadPoolExecutor\ndef fetch(): time.sleep(600)  # stuck\n"
+            "torch.optim.SGD([x], lr=1); ThreadPoolExecutor(1, 'fetcher').submit(fetch).result()",
+            "while its thread fetcher_0 is at {stuck}",
+        ),
+        (
+            "torch.optim.SGD([x], lr=1); time.sleep(2)\n"
+            "torch.multiprocessing.get_context('fork').Process(target=time.sleep, args=[600]).start()  # stuck",
+            "popen_fork.py",
+        ),
+    ],
+    ids=["gil", "future", "child-at-exit"],
+)
+def test_one_worker_that_has_no_process_group(start, script, body, words):
+    path = script(body, TORCH)
+    job = start("ptlaunch", "--warm", "--shutdown-timeout=1", *QUICK, path)
+    job.fails(203, "no-progress", words.format(stuck=line_of(path, "# stuck")))
+
+
 def test_a_wait_for_a_service_is_warned_of_and_is_not_a_stall(start, script, touch):
     body = 'wait_for("service")\nwhile not os.path.exists("finish"): sum(range(10**5)); time.sleep(0.01)'
     job = start("ptlaunch", "--stall-report=2", script(body + "\ndist.destroy_process_group()", TRAINED))
@@ -80,9 +104,9 @@ def test_a_wait_for_a_service_is_warned_of_and_is_not_a_stall(start, script, tou
     assert job.succeeds(quietly=False).warnings == ["no-progress"]
 
 
-@pytest.fixture
-def slow_server():
-    """Sends 1 KiB ten times a second to its one client."""
+@pytest.fixture(params=["tcp", "unix"])
+def slow_server(request, start):
+    """Sends 1 KiB ten times a second to its one client. Gives the line of Python that connects to it."""
     stop = threading.Event()
 
     def serve(server):
@@ -90,9 +114,14 @@ def slow_server():
             while not stop.wait(0.1) and client.recv(1):
                 client.sendall(bytes(1024))
 
-    with socket.create_server(("127.0.0.1", 0)) as server:
+    is_tcp = request.param == "tcp"
+    family, address = (socket.AF_INET, ("127.0.0.1", 0)) if is_tcp else (socket.AF_UNIX, str(start.folder / "sidecar"))
+    with socket.create_server(address, family=family) as server:
         threading.Thread(target=serve, args=[server], daemon=True).start()
-        yield server.getsockname()[1]
+        # With a time limit a socket is polled, so that only its bytes show the work.
+        limit = "; server.settimeout(60)" if is_tcp else ""
+        connect = f"server.connect({server.getsockname()!r})"
+        yield f"import socket; server = socket.socket({family.value}); {connect}{limit}\n"
         stop.set()
 
 
@@ -104,18 +133,22 @@ ALONE = {
     "writes": "file = open('checkpoint', 'wb', buffering=0)\n"
     + FOR_A_WHILE
     + "file.write(bytes(1024)); time.sleep(0.1)",
+    "light-steps": "model = torch.nn.Linear(4, 1)\n"
+    + FOR_A_WHILE
+    + "model(x).backward(); sum(range(10**5)); time.sleep(0.3)",
     "one-short-sleep": "time.sleep(7)",
 }
 
 
 @pytest.mark.parametrize("name", ALONE)
 def test_work_is_no_hang(start, script, name):
+    if name == "one-short-sleep" and sys.version_info < (3, 11):
+        pytest.skip("the end of a sleep cannot be read before Python 3.11")
     start("ptlaunch", *QUICK, script(ALONE[name] + "\ndist.destroy_process_group()", TRAINED)).succeeds()
 
 
 def test_a_download_is_no_hang(start, script, slow_server):
-    body = f"import socket; server = socket.create_connection(('127.0.0.1', {slow_server}))\n"
-    body += FOR_A_WHILE + "server.send(b'?'); server.recv(1024)\ndist.destroy_process_group()"
+    body = slow_server + FOR_A_WHILE + "server.send(b'?'); server.recv(1024)\ndist.destroy_process_group()"
     start("ptlaunch", *QUICK, script(body, TRAINED)).succeeds()
 
 

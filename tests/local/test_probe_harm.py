@@ -47,8 +47,9 @@ def test_a_soak_of_questions(start, touch, python, seed, more):
         for _ in range(QUESTIONS):
             question = dice.randrange(2 * readings.NCCL_ENTRIES)
             reading = line.ask(question)
-            assert reading and not reading.get("failed"), repr(worker)
+            assert reading and not reading.get("only_stacks"), repr(worker)
             assert question == readings.PULSE or reading["look"].keys() & {"stack", "dump"}
+        until(lambda: line.ask(readings.LOOK)["look"]["has_run"] and line.ask(readings.LOOK)["look"]["has_run"])
         touch("finish")
         assert worker.succeeds().out == "finished\n" and worker.err == ""
 

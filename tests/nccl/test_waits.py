@@ -81,6 +81,14 @@ HEALTHY = {
         with torch.cuda.graph(graph): dist.all_reduce(x)
         for _ in range(40): rig.kernel(0.2); graph.replay(); x.sum().item()
     """,
+    "evaluation-after-graphs": """
+        rig.warm_up(x); graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph): dist.all_reduce(x)
+        graph.replay(); rig.settle()
+        for _ in range(18 * (rank == 0)): rig.kernel(0.5); x[0].item()
+        if rank == 0: open("evaluated", "w").close()
+        while not os.path.exists("evaluated"): time.sleep(0.1)
+    """,
     "overlapped": """
         rig.warm_up(x)
         early = rank == 0 and dist.all_reduce(x, async_op=True)

@@ -191,7 +191,8 @@ HEALTHY = {
         (early or dist.barrier(async_op=True)).wait()
     """,
     "never-distributed": "time.sleep(7)",
-    "all-computing": 'dist.init_process_group("gloo"); dist.barrier(); time.sleep(7); dist.barrier()',
+    "all-computing": 'dist.init_process_group("gloo"); dist.barrier()\n'
+    "for _ in range(70): sum(range(10**6)); time.sleep(0.1)\ndist.barrier()",
 }
 
 

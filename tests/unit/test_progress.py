@@ -51,6 +51,13 @@ def test_what_a_close_look_found_holds_until_the_rank_moves():
     assert (progress.sample.phase, progress.sample.unfinished, progress.sample.groups[0].started) == ("running", (), 6)
 
 
+def test_a_loop_of_short_waits_is_not_one_long_wait():
+    progress = Progress(0)
+    for now, has_run, same_place in ((1, True, 0), (2, False, 1), (3, False, 2), (4, True, 0)):
+        progress.take(Reading((5,), look=replace(WAITING, has_run=has_run)), now)
+        assert progress.stillness.same_place == same_place
+
+
 def test_a_long_wait_is_remembered_through_an_abort_and_forgotten_in_training():
     progress = Progress(0)
     progress.take(Reading((5,), look=WAITING), 0)
@@ -65,9 +72,9 @@ def test_a_long_wait_is_remembered_through_an_abort_and_forgotten_in_training():
         assert (progress.timed_out, progress.stillness.waited_long) == (step < 2, step < 119)
 
 
-def used(cpu=0.0, wakeups=0, file_bytes=0, socket_bytes=0):
+def used(cpu=0.0, wakeups=0, file_bytes=0, socket_bytes=0, **thread):
     """Over ten seconds, by one thread."""
-    return Usage(10, cpu, {1: ThreadUsage(cpu, wakeups)}, file_bytes, {7: socket_bytes})
+    return Usage(10, cpu, {1: ThreadUsage(cpu, wakeups, **thread)}, file_bytes, {7: socket_bytes})
 
 
 BEFORE = replace(used(), time=0)
@@ -80,13 +87,31 @@ BEFORE = replace(used(), time=0)
         (used(cpu=0.5, wakeups=10_000), False),
         (used(file_bytes=300), False),
         (used(cpu=0.2, wakeups=20), True),
+        (used(cpu=0.015, wakeups=10, role="main"), True),
+        (used(cpu=0.015, wakeups=10), False),
+        (used(cpu=0.5, wakeups=10, role="probe"), False),
+        (used(cpu=0.001, wakeups=10, is_receiving=True), True),
         (used(cpu=5, wakeups=100_000), True),
         (replace(used(), cpu=0.5), True),
         (used(file_bytes=10_000), True),
         (used(socket_bytes=10_000), True),
         (used(file_bytes=-1), True),
     ],
-    ids=["watchdog", "polling", "log-line", "bursts", "ping-pong", "ended-child", "file", "socket", "child-left"],
+    ids=[
+        "watchdog",
+        "polling",
+        "log-line",
+        "bursts",
+        "light-steps",
+        "heartbeat",
+        "probe",
+        "unix-socket",
+        "ping-pong",
+        "ended-child",
+        "file",
+        "socket",
+        "child-left",
+    ],
 )
 def test_work_and_idle_polling(after, is_work):
     assert work.worked(BEFORE, after) == is_work
@@ -116,7 +141,7 @@ def test_a_driver_that_stops_answering_does_not_make_its_gpu_idle():
 def test_only_one_sleep_that_is_about_to_end_is_waited_out(alarms, wakes_soon):
     rest = work.Rest()
     for time, alarm in zip((0, 10), alarms, strict=True):
-        rest.take(replace(BEFORE, time=time, alarms=frozenset({alarm})), False, longest_gap=15)
+        rest.take(replace(used(alarm=alarm), time=time), False, longest_gap=15)
     assert rest.wakes_soon == wakes_soon
 
 
