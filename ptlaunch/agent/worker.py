@@ -273,7 +273,8 @@ class Worker:
     async def _see_loaders(self, in_stall: bool, with_stacks: bool) -> list[Thread]:
         if not (with_stacks or (in_stall and self._clock() - self.moved_at >= _STILL)):
             return []
-        sightings = await asyncio.gather(*(child.inspect(questions.THREADS) for child in self.children))
+        question = questions.THREADS | questions.WITHOUT_TORCH
+        sightings = await asyncio.gather(*(child.inspect(question) for child in self.children))
         workers = [phases.loader_worker(sighting.threads[0].frames) for sighting in sightings if sighting.threads]
         return [worker for worker in workers if worker]
 

@@ -59,7 +59,7 @@ class Reading:
     takes_signal: bool = False
     look: Look | None = None
     only_stacks: bool = False
-    """It has no counters: the script is exiting, or the probe failed to read them."""
+    """It has no counters: none were asked for, the script is exiting, or the probe failed to read them."""
 
 
 @dataclass(frozen=True)

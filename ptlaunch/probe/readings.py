@@ -21,6 +21,8 @@ CLOSELY = 4
 """Also the call that the main thread is in, the exception that it handles, and gloo's unfinished operations."""
 NCCL_ENTRIES = 8
 """Also NCCL's unfinished operations."""
+WITHOUT_TORCH = 16
+"""Nothing but the threads. A loader's worker has only a fork's copy of its rank's groups, locks and all."""
 
 
 class Reader:
@@ -31,6 +33,8 @@ class Reader:
         self._unfinished: dict[int, tuple[object, list[dict[str, Any]]]] = {}
 
     def answer(self, question: int) -> dict[str, Any]:
+        if question & WITHOUT_TORCH:
+            return {"only_stacks": True, "look": self._look(THREADS) if question & THREADS else None}
         reading = self.pulse()
         if question != PULSE:
             # What the recorder holds of a moving rank is out of date at once.
@@ -38,9 +42,6 @@ class Reader:
             in_groups = self._in_groups(LOOK if has_moved else question)
             reading["look"] = {**self._look(question), **in_groups, "has_run": self._tripwire.has_tripped()}
         return reading
-
-    def answer_without_torch(self, question: int) -> dict[str, Any]:
-        return {"only_stacks": True, "look": self._look(THREADS) if question & THREADS else None}
 
     def pulse(self) -> dict[str, Any]:
         counts = groups.counts()

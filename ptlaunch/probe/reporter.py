@@ -17,7 +17,7 @@ from typing import Any
 
 from . import errors, groups, stacks
 from .descriptors import STACK_SIGNAL, Line, StackFile
-from .readings import Reader
+from .readings import WITHOUT_TORCH, Reader
 
 RUN_DIR = "_PTLAUNCH_RUN_DIR"
 SLOT = "_PTLAUNCH_SLOT"
@@ -130,7 +130,7 @@ class Responder:
 
     def _answer(self, question: int) -> dict[str, Any]:
         try:
-            return self.reader.answer_without_torch(question) if self._is_exiting else self.reader.answer(question)
+            return self.reader.answer(question | WITHOUT_TORCH if self._is_exiting else question)
         except Exception:
             return {"only_stacks": True}
 
