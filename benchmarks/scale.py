@@ -18,6 +18,8 @@ from ptlaunch.rollcall import messages as m
 from tests.lab.pods import pytorchjob
 
 HEARTBEAT = 5
+VERSIONS = m.Versions(platform.python_version(), version("torch"))
+"""Read once: for each member it takes so long that the last ones miss the handshake's limit."""
 
 
 class Member:
@@ -40,8 +42,7 @@ class Member:
         self.server = await listener.listen(sock, 1, lambda channel: echo.answer(channel, instance))
         self.channel = await dial.connect(address, 23456, 30)
         await handshake.as_member(self.channel, None, SimpleNamespace(where=address, port=23456), 30)
-        versions = m.Versions(platform.python_version(), version("torch"))
-        place = {"addr": self.channel.own_addr, "echo_port": sock.getsockname()[1], "versions": versions}
+        place = {"addr": self.channel.own_addr, "echo_port": sock.getsockname()[1], "versions": VERSIONS}
         self.send(m.Join(instance, f"bert-worker-{self.rank - 1}", self.rank, self.size, self.size, **place))
         self.tasks = [asyncio.create_task(self.listen()), asyncio.create_task(self.beat())]
 
