@@ -217,15 +217,21 @@ def _by_counts(job: _Job, candidates: Sequence[RankView]) -> list[Wait]:
     for all_seats in job.seats.values():
         # The count of a rank that left through os._exit is up to a second old.
         seats = [(v, g) for v, g in all_seats if v.phase != "finished" or v.sample.doing == "exit"]
-        lowest = min((group.started for _, group in seats), default=0)
+        lowest = _lowest_count(seats)
         ahead = [(v, g) for v, g in seats if v.rank in numbers and g.started > lowest and _count_shows_a_wait(v, g)]
         if not ahead:
             continue
         waiters = tuple(view for view, _ in ahead)
-        behind = [view for view, group in seats if group.started == lowest]
+        behind = [view for view, group in seats if group.started <= lowest]
         awaited = frozenset(view.rank for view in behind if _is_absent_by_count(view, waiters))
         found.append(Wait(waiters, awaited, _common_call(waiters), ahead[0][1]))
     return found
+
+
+def _lowest_count(seats: Sequence[Seat]) -> int:
+    """The count of a rank that does not answer is old, so it is used only if the others all agree."""
+    fresh = {group.started for view, group in seats if not view.stillness.unanswered}
+    return min(fresh if len(fresh) > 1 else (group.started for _, group in seats), default=0)
 
 
 def _count_shows_a_wait(view: RankView, group: Group) -> bool:
@@ -271,11 +277,12 @@ def _by_peer(job: _Job, candidates: Sequence[RankView]) -> list[Wait]:
 
 def _by_stack(job: _Job, candidates: Sequence[RankView], explained: set[int], after_the_fact: bool) -> list[Wait]:
     """Neither the group nor the peer is known, so they wait for whoever does not wait."""
+    has_timed_out = any(view.stillness.waited_long for view in job.ranks)
     by_call: dict[str | None, list[RankView]] = defaultdict(list)
     for view in candidates:
         if view.phase == "collective":
             by_call[view.sample.operation].append(view)
-        elif _waits_for_a_hidden_operation(view, after_the_fact):
+        elif may_wait_unseen(view) and (has_timed_out if after_the_fact else _stands_in_a_replay(view)):
             by_call["a replayed CUDA graph" if view.sample.replays_graphs else None].append(view)
     waiting = explained | {view.rank for views in by_call.values() for view in views}
     others = [view for view in job.ranks if view.rank not in waiting and not may_wait_unseen(view)]
@@ -283,10 +290,6 @@ def _by_stack(job: _Job, candidates: Sequence[RankView], explained: set[int], af
     return [Wait(tuple(views), awaited, call, is_guess=True) for call, views in by_call.items()]
 
 
-def _waits_for_a_hidden_operation(view: RankView, after_the_fact: bool) -> bool:
+def _stands_in_a_replay(view: RankView) -> bool:
     """A wait for the GPU alone proves nothing: it may run a long kernel, or the rank may be there in every step."""
-    if not may_wait_unseen(view):
-        return False
-    if after_the_fact:
-        return view.stillness.waited_long
     return view.sample.replays_graphs and view.sample.doing == "gpu-wait" and has_stayed(view)

@@ -225,3 +225,19 @@ def test_the_old_count_of_a_rank_that_left_without_a_word_proves_nothing():
     ranks[2] = replace(ranks[2], phase="finished")
     assert stalls.explain(ranks, WAITED) is None
     assert stalls.explain(changed(ranks, [2], doing="exit"), WAITED).rank == 2
+
+
+def test_an_old_count_does_not_hide_the_rank_that_is_behind():
+    ranks = recorded("loader", recorder=False)
+    groups = (replace(ranks[1].sample.groups[0], started=3),)
+    ranks[1] = replace(
+        changed(ranks, [1], replace(IDLE, unanswered=True), groups=groups)[1], condition="holding the GIL"
+    )
+    assert stalls.explain(ranks, WAITED).message.endswith("for rank 2")
+
+
+def test_after_a_time_out_every_rank_that_waits_for_its_gpu_has_waited():
+    ranks = recorded("p2p", recorder=False)
+    assert stalls.explain(ranks, None) is None
+    finding = stalls.explain(changed(ranks, [0], replace(IDLE, waited_long=True)), None)
+    assert finding.message == "2 of 3 ranks waited in a collective for rank 2"
