@@ -3,13 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ptlaunch.diagnosis import stalls
+from ptlaunch.diagnosis import phases, stalls
 from ptlaunch.model import phrases, values
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.foreign import ForeignProcess, Meeting
 from ptlaunch.model.ranks import Phase, RankView, Sample, users_frame
-
-_C10D = "torch/distributed/distributed_c10d.py"
 
 
 def _to_store(process: ForeignProcess, port: int) -> bool:
@@ -69,7 +67,7 @@ def forming(process: ForeignProcess, meeting: Meeting, obstacle: Finding | None)
 
 
 def view(process: ForeignProcess, meeting: Meeting, host: str) -> RankView:
-    calls = [frame.function for frame in process.stack if _C10D in frame.file]
+    calls = [frame.function for frame in process.stack if phases.C10D in frame.file]
     phase: Phase = "running" if has_met(process, meeting) else "starting"
     if "init_process_group" in calls or (
         not process.stack and phase == "starting" and _to_store(process, meeting.port)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ptlaunch.model.ranks import LOADER_WORKER, Doing, Frame, Phase, Sample, Thread, users_frame
 from ptlaunch.model.readings import Look
 
-_C10D = "torch/distributed/distributed_c10d.py"
+C10D = "torch/distributed/distributed_c10d.py"
 _LOADER = "torch/utils/data/"
 _BLOCKING = ("all_", "barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter", "send", "recv", "new_")
 _DDP_SET_UP = ("_verify_param_shape_across_processes", "_sync_module_states")
@@ -65,7 +65,7 @@ def distributed_call(stack: Sequence[Frame]) -> str | None:
     for frame in reversed(stack):
         if frame.file.endswith("torch/distributed/utils.py") and frame.function in _DDP_SET_UP:
             return "DDP's constructor"
-        makes_collectives = frame.file.endswith((_C10D, "torch/distributed/_functional_collectives.py"))
+        makes_collectives = frame.file.endswith((C10D, "torch/distributed/_functional_collectives.py"))
         if makes_collectives and frame.function.startswith(("init_process_group", *_BLOCKING)):
             return frame.function
     return None
@@ -82,7 +82,7 @@ def at_a_prompt(stacks: Sequence[Sequence[Frame]]) -> bool:
 def _doing(look: Look, main_sleeps: bool) -> Doing:
     if at_a_prompt([look.stack, *(thread.frames for thread in look.threads)]):
         return "debugger"
-    if _is_inside(look.stack, _C10D, "destroy_process_group"):
+    if _is_inside(look.stack, C10D, "destroy_process_group"):
         return "destroy"
     if _is_inside(look.stack, "/threading.py", "_shutdown"):  # Python waits there for threads that are not daemons
         return "exit"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ptlaunch.diagnosis import phases
-from ptlaunch.model.ranks import Sample, Stillness
+from ptlaunch.model.ranks import SAMPLING_LAG, Sample, Stillness
 from ptlaunch.model.readings import Look, Reading
 
 _ASLEEP = 0.4
@@ -14,7 +14,6 @@ _MOVES_OF_A_RECOVERY = 3
 """Fewer can come from an aborted communicator, which lets the rank run on to its next collective."""
 _MOVES_UNTIL_SAFE = 120
 """About two minutes. The watchdog sleeps for one between its time-out and the abort, and the job may move meanwhile."""
-_SAMPLING_LAG = 2.0
 
 
 class Progress:
@@ -85,7 +84,7 @@ class Progress:
         is_held = self.sample.phase == "collective" or (
             self.sample.doing == "gpu-wait" and self.sample.hides_operations
         )
-        self._outwaited_timeout |= is_held and still >= timeout - _SAMPLING_LAG
+        self._outwaited_timeout |= is_held and still >= timeout - SAMPLING_LAG
 
     @property
     def timed_out(self) -> bool:

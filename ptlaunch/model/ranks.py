@@ -8,6 +8,8 @@ from ptlaunch.model.phrases import printable
 
 Phase = Literal["starting", "init_process_group", "running", "collective", "finished", "failed"]
 WAITING_PHASES = ("init_process_group", "collective")
+SAMPLING_LAG = 2.0
+"""By how many seconds a wait can be longer than the samples show."""
 Doing = Literal["other", "call", "gpu-wait", "busy-in-c", "sleep", "backward", "destroy", "exit", "debugger"]
 """What a main thread is at, where that matters to a stall.
 
@@ -70,6 +72,7 @@ class Group:
     started: int
     """Operations that it has queued, ended or not. NCCL counts only collectives, and none that a graph replays."""
     pending: bool = False
+    """It has an unfinished operation. Only a lead of an earlier release goes by this."""
     members: tuple[int, ...] | None = None
     """None for a group of the whole world, and for one too large to list."""
     size: int | None = None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import MAIN_THREAD, RankView
+from ptlaunch.model.ranks import MAIN_THREAD, SAMPLING_LAG, RankView
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall.long_waits import LongWaits
 from ptlaunch.rollcall.messages import Notice
@@ -17,7 +17,6 @@ _BETWEEN_SURVEYS = 1.0
 _LONGEST_BETWEEN_SURVEYS = 10.0
 _PAUSE_FOR_EACH_RANK = 0.01
 """Bounds the lead's share of a core, however large the job."""
-_SAMPLING_LAG = 2.0
 _MOST_STACKS = 4
 _MOST_FRAMES = 8
 
@@ -75,7 +74,7 @@ class Watch:
 
     def _resumed(self, waited: float) -> None:
         text = f"progress has resumed after {phrases.seconds(waited)}"
-        if self.stall and waited >= self._torchs_timeout - _SAMPLING_LAG:
+        if self.stall and waited >= self._torchs_timeout - SAMPLING_LAG:
             limit = phrases.seconds(self._torchs_timeout)
             text = f"the wait has ended, but it reached torch's time-out ({limit}), so its watchdog may end the job"
         self._outbox.tell(self._members, Notice(text=text))
