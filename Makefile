@@ -6,7 +6,7 @@ NCCL_TORCH ?= torch==2.14.1
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-nccl lint docs bench bench-frameworks bench-recovery bench-scale bench-slow chaos frameworks e2e e2e-slurm
+.PHONY: demo test test-nccl lint docs bench bench-frameworks bench-recovery bench-scale bench-slow chaos differential cpython frameworks e2e e2e-slurm
 
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -56,6 +56,12 @@ bench-slow: $(VENV)/.ready
 
 chaos: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+differential: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.differential $(ARGS)
+
+cpython: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.cpython $(ARGS)
 
 # In an environment of their own, since they are heavy and pull in more than the tests should see.
 .venv-frameworks/.frameworks: pyproject.toml

@@ -86,8 +86,7 @@ class Monitor:
             return self._stage_of(group)
         if member.state in _BETWEEN_ATTEMPTS and member.memory.history:
             return Stage.RECOVERING
-        # A first attempt that has not trained may be stopped only to run again once per node.
-        if member.state is State.STOPPING and current is not Stage.STARTING and self._may_go_on():
+        if member.state is State.STOPPING and self._may_go_on():
             return Stage.RECOVERING
         return current
 

@@ -5,7 +5,6 @@ import contextlib
 import os
 import platform
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ptlaunch import __version__
 from ptlaunch.agent import clock
@@ -16,7 +15,7 @@ from ptlaunch.agent.pacing import Pacing
 from ptlaunch.agent.status import Status
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import MemoryUse
-from ptlaunch.model.plan import Plan, Seat
+from ptlaunch.model.plan import Plan
 from ptlaunch.net import dial, interfaces
 from ptlaunch.net import master as masters
 from ptlaunch.report.journal import Journal
@@ -91,6 +90,8 @@ class Node:
         has_ended = self.member.state is State.ENDED
         patience = _LOG_WAIT_AT_THE_END if has_ended else self._services.plan.settings.shutdown_timeout
         self._services.log_reader.limit_wait(patience)
+        if self.group:
+            self.group.clean_up.limit_wait(patience)
 
     def pass_on(self, number: int) -> None:
         if self.group:
@@ -135,10 +136,10 @@ class Node:
     def _carry_out(self, order: o.Order) -> None:
         match order:
             case o.StartWorkers(seat):
-                self.group = WorkerGroup(self._services_for(seat), seat, self._workers_changed)
+                self.group = WorkerGroup(self._services, seat, self._workers_changed)
                 self._start_pacing(self.group)
-            case o.StopWorkers(number, grace) if self.group:
-                self.group.stop(number, grace)
+            case o.StopWorkers(number, grace, after_a_failure) if self.group:
+                self.group.stop(number, grace, after_a_failure)
             case o.ClearWorkers():
                 self.clear_workers()
             case o.TellLead(message):
@@ -185,14 +186,6 @@ class Node:
     async def _profile(self, order: m.TakeProfile) -> None:
         self.connection.send(m.Profiled(order.id, await profiler.profile(self.group, order, self._services.plan)))
 
-    def _services_for(self, seat: Seat) -> Services:
-        plan = self._services.plan
-        if not (seat.has_turned and plan.once_per_node):
-            return self._services
-        plan = replace(plan, launching=plan.once_per_node, once_per_node=None)
-        self._services.spawner.turn(plan)
-        return replace(self._services, plan=plan)
-
     def clear_workers(self) -> "asyncio.Task[None] | None":
         if self.group and not self._clearing:
             self._clearing = self._tasks.start_vital(self._clear(self.group))
@@ -202,7 +195,7 @@ class Node:
         if self._pacing:
             self._pacing.stop()
             self._pacing = None
-        await group.clear()
+        await group.clear(job_is_over=self.member.state is State.ENDED)
         self.group = None
         self._clearing = None
         with self.feed() as (member, now):
@@ -251,7 +244,6 @@ def _identity(plan: Plan, echo_port: int, examines: bool) -> m.Join:
         memory=m.Memory(run_id=topology.job.text if topology.job else os.urandom(8).hex()),
         timeouts=m.Timeouts.of(plan.settings),
         marks=topology.marks,
-        can_turn=plan.once_per_node is not None or plan.launching.script_starts_ranks,
         command=commands.describe(plan),
         examines=examines,
         paces=True,

@@ -152,7 +152,7 @@ class _Run:
             self._node.connection.send(replace(report, state="stopped", exiting=True))
         if server := self._node.connection.server:
             job = server.lead.membership
-            await self._until(lambda: job.attempt is None, self._plan.settings.failure_grace + VERDICT_WAIT)
+            await self._until(lambda: job.attempt is None, grace + VERDICT_WAIT)
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = self._loop.time() + seconds

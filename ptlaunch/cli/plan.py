@@ -10,8 +10,8 @@ import click
 
 from ptlaunch.cli import parsing, planning
 from ptlaunch.model.finding import LaunchError
+from ptlaunch.plan import decision, torchrun
 from ptlaunch.plan import settings as merging
-from ptlaunch.plan import torchrun
 from ptlaunch.report import documents, tables
 from ptlaunch.report.console import Console
 from ptlaunch.supervisor import STAND_IN
@@ -23,6 +23,10 @@ def main(args: Sequence[str], console: Console) -> int:
         "plan", "Shows what would run and where each value came from. Uses no network.", as_json
     )
     options, argv, others = parsing.parse(command, args, "ptlaunch plan")
+    if argv and not options and planning.is_only_tools(argv, os.environ, console):
+        row = documents.decision(decision.ONLY_TOOLS)
+        print(documents.dumps(**row, findings=[]) if others["as_json"] else tables.decision(decision.ONLY_TOOLS))
+        return 0
     try:
         options, argv, absorbed = parsing.absorb(options, argv)
         settings = merging.merge(options, os.environ)

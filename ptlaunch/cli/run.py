@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import click
 
@@ -18,7 +19,7 @@ from ptlaunch.host import ancestors
 from ptlaunch.model import exits
 from ptlaunch.model.events import Events, Found
 from ptlaunch.model.finding import Finding, LaunchError, Outcome, terminated
-from ptlaunch.model.plan import RUN_DIR_VARIABLE, Plan
+from ptlaunch.model.plan import ENTRYPOINT_VARIABLE, RUN_DIR_VARIABLE, Plan
 from ptlaunch.model.settings import Settings
 from ptlaunch.plan import settings as merging
 from ptlaunch.report import tables
@@ -27,8 +28,7 @@ from ptlaunch.report.journal import Journal
 from ptlaunch.rollcall import restarts
 from ptlaunch.supervisor.threads import has_finished, start_thread
 
-_AS_ENTRYPOINT = "_PTLAUNCH_AS_ENTRYPOINT"
-"""Set by the image's ENTRYPOINT, through which everything that a container runs must pass."""
+T = TypeVar("T")
 _SUMMARY = """Runs COMMAND as this node's workers, with the ranks that the scheduler gave it.
 
 \b
@@ -51,23 +51,7 @@ def main(args: Sequence[str], console: Console) -> int:
     options, argv, _ = parsing.parse(parsing.job_command("run", _SUMMARY), args, "ptlaunch")
     if not argv:
         raise click.UsageError("there is no command to run; try `ptlaunch -- python train.py`")
-    is_entrypoint = os.environ.pop(_AS_ENTRYPOINT, None) is not None
-    if is_entrypoint and not options and _is_not_training(argv):
-        console.say(f"{os.path.basename(argv[0])} is not training, so it runs as it is")
-        return _step_aside(argv, os.environ, console)
     return launch(options, argv, console)
-
-
-def _is_not_training(argv: list[str]) -> bool:
-    return planning.foresee(argv, os.environ).is_not_training
-
-
-def _step_aside(argv: Sequence[str], env: Mapping[str, str], console: Console) -> int:
-    """Becomes the command. Returns only if it cannot."""
-    outcome = _replace_this_process(argv, env, Settings(), console, Signals())
-    if outcome.cause:
-        console.show(outcome.cause)
-    return outcome.exit_code
 
 
 def launch(options: dict[str, str], argv: list[str], console: Console) -> int:
@@ -84,10 +68,13 @@ def launch(options: dict[str, str], argv: list[str], console: Console) -> int:
 def _launch(options: dict[str, str], argv: list[str], console: Console, journal: Journal, signals: Signals) -> Result:
     settings = None
     try:
+        if not options and _unless_stopped(lambda: planning.is_only_tools(argv, os.environ, console), signals):
+            console.say(f"{os.path.basename(argv[0])} is not training, so it runs as it is")
+            return Result(_replace_this_process(argv, os.environ, Settings(), console, signals), (), Settings())
         options, argv, absorbed = parsing.absorb(options, argv)
         settings = merging.merge(options, os.environ)
         signals.stop_on(settings.signals_to_handle)
-        plan = _plan_unless_stopped(lambda: _plan(settings, argv, console, absorbed), signals)
+        plan = _unless_stopped(lambda: _plan(settings, argv, console, absorbed), signals)
         return _run(plan, console, journal, signals)
     except planning.NoPlaceInAJob as error:
         console.say(error.remark)
@@ -102,9 +89,9 @@ def _launch(options: dict[str, str], argv: list[str], console: Console, journal:
     return Result(outcome, (), settings or merging.destinations(options, os.environ))
 
 
-def _plan_unless_stopped(make_plan: Callable[[], Plan], signals: Signals) -> Plan:
+def _unless_stopped(work: Callable[[], T], signals: Signals) -> T:
     """In a thread, since it may wait for the GPU driver or for a mount."""
-    planned = start_thread(make_plan)
+    planned = start_thread(work)
     while signals.stop is None:
         if has_finished(planned, POLL):
             return planned.result()
@@ -183,6 +170,6 @@ def _replace_this_process(
         return terminated(signals.stop, socket.gethostname(), None)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execvpe(argv[0], list(argv), env)
+        os.execvpe(argv[0], list(argv), {name: env[name] for name in env if name != ENTRYPOINT_VARIABLE})
     except OSError as error:
         return spawning.failure(error, argv[0], socket.gethostname()).outcome

@@ -282,10 +282,22 @@ _RUNNING = _stage(
         "nested-launcher",
         "78",
         (
-            "Each of N workers starts torchrun or ptlaunch, and ptlaunch cannot turn to running the command once per"
-            " node: it has trained already, there is no roll call, or the scheduler starts one task per worker."
+            "The command ran once per worker, and then every worker began a launcher, or spawned ranks, of its own."
+            " The text of the command did not show that, or it also reads LOCAL_RANK."
         ),
-        "Add --per-node, or let the wrapper run `python train.py`.",
+        (
+            "Add --per-node. If each worker is meant to start them, add --per-worker. Where the scheduler starts one"
+            " task per worker, start one per node."
+        ),
+    ),
+    (
+        "lone-rank",
+        "78",
+        (
+            "The command ran once per node, since its text has a launcher. It began none, and set out to be the only"
+            " rank on its node, or failed for want of a rank."
+        ),
+        "Add --per-worker. If one process on each node is meant, add --per-node.",
     ),
     (
         "not-distributed",

@@ -9,7 +9,7 @@ from ptlaunch.diagnosis.last_words import LastWords
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
 from ptlaunch.model.host import MemoryState
-from ptlaunch.model.ranks import ExitCall, Failure, Frame, Raised, RankView, Weight, users_frame
+from ptlaunch.model.ranks import Failure, Frame, Raised, RankView, Weight, users_frame
 
 WRAPPER_HINT = "let the wrapper exit with the script's code: run it with `bash -e -o pipefail`"
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
@@ -33,10 +33,8 @@ class Death:
     new_oom_kills: int = 0
     wrapped: bool = False
     """A wrapper stands around Python, so 128 + N is its report of signal N."""
-    nested: bool = False
     waited: float = 0.0
     """How long it had stood in a collective."""
-    exit_call: ExitCall | None = None
     from_native_thread: bool = True
     """False if a thread of the script's is known to have raised the fatal signal."""
     timed_out: bool = False
@@ -45,8 +43,6 @@ class Death:
 
 
 def explain(death: Death) -> Failure:
-    if death.nested:
-        return nested_launcher(death.view)
     for rule in (_by_native_error, _by_usage_error, _by_printed_exception):
         if failure := rule(death):
             return failure
@@ -81,28 +77,21 @@ def _native_error(death: Death) -> str:
 
 
 def _by_usage_error(death: Death) -> Failure | None:
-    """With a terminal there are no last words, but the probe has seen who called `exit`. A child may complain too."""
-    complaint, call = death.words.complaint, _exit_call(death)
-    caller = call.frames[0].file if call and call.frames else ""
-    is_its_own = "/click/" in caller or "/typer/" in caller or death.words.last_lines[-1:] == (complaint,)
-    if death.status != exits.USAGE or not (caller.endswith("/argparse.py") or (complaint and is_its_own)):
+    """A child may complain too, and the worker then go on."""
+    complaint = death.words.complaint
+    if death.status != exits.USAGE or not complaint or death.words.last_lines[-1:] != (complaint,):
         return None
     known = signatures.recognise(complaint)
     hint = known.hint if known and known.code else "correct the command; a restart would not help"
-    message = f"{death.view.label} exited with code 2 for a usage error" + (f": {complaint}" if complaint else "")
-    finding = Finding("worker-exit", message, hint, _at(call.frames if call else ()))
+    message = f"{death.view.label} exited with code 2 for a usage error: {complaint}"
+    finding = Finding("worker-exit", message, hint)
     return Failure(Outcome(exits.USAGE, death.view.blame(finding), is_final=True), "cause")
 
 
 def _by_printed_exception(death: Death) -> Failure | None:
-    """For a worker with no probe, or one that left by `os._exit`."""
+    """For a worker with no probe, or one that caught its exception, printed it and exited, as Hydra does."""
     text = death.words.exception
-    if (
-        death.raised
-        or death.exit_call
-        or death.status != exits.FAILED
-        or not (signature := signatures.of_exception(text))
-    ):
+    if death.raised or death.status != exits.FAILED or not (signature := signatures.of_exception(text)):
         return None
     view, code, summary = death.view, exits.FAILED, phrases.printable(text.partition("\n")[0], 400)
     if signature.code:
@@ -113,32 +102,25 @@ def _by_printed_exception(death: Death) -> Failure | None:
 
 def _by_its_end(death: Death) -> Failure:
     view, code, raised = death.view, exits.of_status(death.status), death.raised
-    number, call = _fatal_signal(death), _exit_call(death)
+    number = _fatal_signal(death)
     if raised and death.wrapped and number is None and code != exits.FAILED:
         # That is not Python's code, so the wrapper may have tolerated the exception and failed at something else.
-        finding, weight = _exit_after(death, code, "a Python program that it ran raised", raised)
+        finding, weight = _exit_after(death, code, raised)
     elif raised and number != signal.SIGKILL:
         finding, weight = _exception(death, raised)
         if number == signal.SIGABRT and weight == "cause" and not death.timed_out:  # the exception came first
             code = exits.FAILED
-    elif number is not None and not call:
+    elif number is not None:
         finding, weight = _signal(death, number)
-    elif call and call.handling:
-        raised = call.handling
-        finding, weight = _exit_after(death, code, "catching", raised)
     else:
-        finding, weight = _plain_exit(death, code, call), "maybe"
+        finding, weight = _exit(view, code).adding(*reasons.printed(death.words, None)), "maybe"
     if death.timed_out and number != signal.SIGKILL and finding.code not in NODE_FAULTS:
         weight = "symptom"
         if raised:  # the main thread and the watchdog race to end the process
             finding = replace(finding, message=f"{finding.message} (torch's watchdog had ended its wait)")
     if finding.code != "collective-mismatch":
         finding = view.blame(finding)
-    return _failure(replace(death, raised=raised), finding, weight, code)
-
-
-def _exit_call(death: Death) -> ExitCall | None:
-    return death.exit_call if death.exit_call and death.exit_call.code == death.status else None
+    return _failure(death, finding, weight, code)
 
 
 def _fatal_signal(death: Death) -> int | None:
@@ -147,15 +129,6 @@ def _fatal_signal(death: Death) -> int | None:
     if death.wrapped and 128 < death.status < 160:
         return death.status - 128
     return None
-
-
-def nested_launcher(view: RankView) -> Failure:
-    finding = Finding(
-        "nested-launcher",
-        f"the command of {view.label} starts a launcher of its own",
-        "add --per-node to run it once per node; with one task for each worker, let it run `python train.py` instead",
-    )
-    return Failure(Outcome(exits.CONFIG, view.blame(finding)), "cause")
 
 
 def swallowed(view: RankView, raised: Raised) -> Finding:
@@ -175,16 +148,8 @@ def vanished(view: RankView) -> Failure:
     return Failure(Outcome(exits.FAILED, view.blame(finding)), "maybe")
 
 
-def status_told_by_spawn(raised: Raised) -> int | None:
-    """From the exception that `mp.spawn` raises in the parent."""
-    told = re.fullmatch(r"process \d+ terminated with (?:signal (SIG\w+)|exit code (\d+))", raised.first_line)
-    if not (told and raised.type.endswith("ProcessExitedException")):
-        return None
-    return int(told[2]) if told[2] else -signal.Signals.__members__.get(told[1], signal.SIGKILL)
-
-
-def out_of_time(view: RankView, waited: float) -> Finding:
-    message = f"{view.label} was killed, since it had not ended within {phrases.seconds(waited)}"
+def killed(view: RankView, why: str) -> Finding:
+    message = f"{view.label} was killed, since {why}"
     return view.blame(Finding("worker-signal", message, "if it needs longer to save, raise --shutdown-timeout"))
 
 
@@ -204,25 +169,19 @@ def _at(frames: tuple[Frame, ...]) -> tuple[str, ...]:
     return (f"at {frame}",) if (frame := users_frame(frames)) else ()
 
 
-def _exit(view: RankView, code: int, frames: tuple[Frame, ...] = ()) -> Finding:
+def _exit(view: RankView, code: int) -> Finding:
     message, hint = f"{view.label} exited with code {code}", f"what it printed last is in the log of {view.host}"
-    return Finding("worker-exit", message, hint, _at(frames))
+    return Finding("worker-exit", message, hint)
 
 
-def _plain_exit(death: Death, code: int, call: ExitCall | None) -> Finding:
-    finding = _exit(death.view, code, call.frames if call else ())
-    if call and call.text:
-        return finding.adding(f"it printed: {call.text}")
-    return finding.adding(*reasons.printed(death.words, None))
-
-
-def _exit_after(death: Death, code: int, how: str, raised: Raised) -> tuple[Finding, Weight]:
+def _exit_after(death: Death, code: int, raised: Raised) -> tuple[Finding, Weight]:
     finding, weight = _exception(death, raised)
     if finding.code != "worker-exception":
         return finding, weight
     plain = _exit(death.view, code)
     hint = finding.hint if weight == "symptom" else plain.hint
-    return Finding(plain.code, f"{plain.message} after {how} {raised.summary}", hint, finding.evidence), weight
+    message = f"{plain.message} after a Python program that it ran raised {raised.summary}"
+    return Finding(plain.code, message, hint, finding.evidence), weight
 
 
 def _failed_elsewhere(raised: Raised, rank: int, signature: signatures.Signature | None) -> bool:
@@ -257,7 +216,7 @@ def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
         return Finding(code, f"{view.label} raised {summary}", signature.hint, tuple(evidence)), "cause"
     if signature and signature.code:
         return reasons.finding(signature, view, summary, *evidence)
-    if not (signature or death.exit_call or death.status < 0):
+    if not (signature or death.status < 0):
         evidence += reasons.printed(death.words, raised)
     hint = signature.hint if signature else f"the full traceback is in the log of {view.host}"
     if raised.type.endswith("ProcessRaisedException") and view.world_size > 1 and not view.sample.groups:

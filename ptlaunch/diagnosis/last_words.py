@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from ptlaunch.model.phrases import printable
 
@@ -30,8 +31,20 @@ _CONTINUATION = re.compile(r"CUDA kernel errors|For debugging|Compile with|Searc
 _NOISE = re.compile(
     r"\[[IW]\d+ |[IWE]\d{4} \d\d:|frame #\d+|File \"|\W*$|.*\bNCCL INFO |.*\w+Warning: |warnings\.warn\(|.*\d+%\|"
     r"|Exception raised from |terminate called|Traceback \(most"
-    r"|Fatal Python error: |(?:Current t|T)hread 0x|Extension modules: |ptlaunch: "
+    r"|Fatal Python error: |(?:Current t|T)hread 0x|Extension modules: |ptlaunch: |Set the environment variable HYDRA_"
 )
+
+
+class Stream(Enum):
+    """Who else writes to a rank's standard error."""
+
+    OWN = auto()
+    SHARED = auto()
+    """Other ranks do, so a line with no label may be anyone's."""
+    SHARED_UNTIL_ITS_END = auto()
+    """They do, but the tail stops where this rank's script ended."""
+    OF_A_LAUNCHER = auto()
+    """They do, and the last lines are those of the launcher that started them."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class LastWords:
     exception: str = ""
     """The last line of a traceback with which the output ends."""
     last_lines: tuple[str, ...] = ()
+    is_shared: bool = False
 
     @property
     def native_summary(self) -> str:
@@ -56,11 +70,14 @@ class LastWords:
         return printable(_GAVE_UP.split(first)[-1].strip(), _SHOWN_LENGTH)
 
 
-def read(tail: bytes, rank: int, is_shared: bool = False) -> LastWords:
-    """`is_shared`: other ranks and their launcher write to the same stream, so its last lines may be anyone's."""
-    lines = _lines_of(tail.decode(errors="replace"), rank if is_shared else None)
+def read(tail: bytes, rank: int, stream: Stream = Stream.OWN) -> LastWords:
+    text = tail.decode(errors="replace")
+    lines = _lines_of(text, None if stream is Stream.OWN else rank)
     native_at = _native_error_at(lines)
-    shown = [line for line in _without_frames(lines[-_MOST_USAGE_LINES:]) if not _NOISE.match(line.lstrip())]
+    shown = _worth_showing(lines)
+    own = lines
+    if stream in (Stream.SHARED, Stream.OF_A_LAUNCHER):
+        own = _lines_of("\n".join(line for line in text.split("\n") if f"[rank{rank}]:" in line), rank)
     return LastWords(
         native_error="" if native_at is None else _native_error(lines[native_at:]),
         is_the_watchdogs=native_at is not None and bool(_GAVE_UP.search(lines[native_at])),
@@ -68,8 +85,9 @@ def read(tail: bytes, rank: int, is_shared: bool = False) -> LastWords:
         assertion=_assertion(lines),
         nccl_reason=_nccl_reason(lines),
         complaint=_complaint(shown),
-        exception="" if is_shared else _exception(lines, shown),
-        last_lines=() if is_shared else tuple(_shown(line) for line in shown[-_MOST_SHOWN:]),
+        exception=_exception(own, _worth_showing(own)),
+        last_lines=() if stream is Stream.OF_A_LAUNCHER else tuple(_shown(line) for line in shown[-_MOST_SHOWN:]),
+        is_shared=stream is not Stream.OWN,
     )
 
 
@@ -84,6 +102,10 @@ def _lines_of(text: str, rank: int | None) -> list[str]:
         if rank is None or not named or named[1] == str(rank):
             lines.append(line[prefix.end() :])
     return lines
+
+
+def _worth_showing(lines: Sequence[str]) -> list[str]:
+    return [line for line in _without_frames(lines[-_MOST_USAGE_LINES:]) if not _NOISE.match(line.lstrip())]
 
 
 def _without_frames(lines: Sequence[str]) -> Iterator[str]:

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptlaunch.model.plan import LIGHTNING, SPAWN
 from ptlaunch.model.ranks import LOADER_WORKER, Doing, Frame, Phase, Sample, Thread, users_frame
 from ptlaunch.model.readings import Look
-from ptlaunch.probe import launchers
 
 C10D = "torch/distributed/distributed_c10d.py"
 _LOADER = "torch/utils/data/"
@@ -18,13 +16,6 @@ GPU_WAITS = frozenset(
 )
 """Calls in which a thread can stand for long only if its GPU has work queued."""
 _HOST_WAITS = frozenset({"acquire", "select", "poll", "recv", "recv_into", "read", "waitpid", "exists", "stat"})
-_STARTERS = (
-    ("torch/distributed/launcher/api.py", "launch_agent", launchers.TORCHRUN),
-    ("/strategies/launchers/multiprocessing.py", "launch", LIGHTNING),
-    ("torch/multiprocessing/spawn.py", "start_processes", SPAWN),
-    ("torch/multiprocessing/spawn.py", "join", SPAWN),
-    ("/plugins/environments/torchelastic.py", "validate_settings", LIGHTNING),  # it refuses the world that it is given
-)
 _PROMPTS = (
     ("/bdb.py", "dispatch_"),  # pdb, ipdb, pudb and torch.distributed.breakpoint
     ("/pdb.py", "interaction"),  # the same, after an exception
@@ -83,11 +74,6 @@ def distributed_call(stack: Sequence[Frame]) -> str | None:
         if makes_collectives and frame.function.startswith(("init_process_group", *_BLOCKING)):
             return frame.function
     return None
-
-
-def starter(stack: Sequence[Frame]) -> str | None:
-    """What the process is starting ranks with, or has just failed to."""
-    return next((name for path, function, name in _STARTERS if _is_inside(stack, path, function)), None)
 
 
 def _is_inside(stack: Sequence[Frame], path: str, function: str = "") -> bool:

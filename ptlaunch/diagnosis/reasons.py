@@ -53,7 +53,8 @@ def printed(words: LastWords, raised: Raised | None) -> Iterator[str]:
     if raised:
         ends = [at for at, line in enumerate(lines) if _ends_its_traceback(line, raised)]
         lines = lines[ends[-1] + 1 :] if ends else lines
-    return (f"it printed: {line}" for line in lines)
+    source = "the log, which it shares, had" if words.is_shared else "it printed"
+    return (f"{source}: {line}" for line in lines)
 
 
 def _ends_its_traceback(line: str, raised: Raised) -> bool:

@@ -8,7 +8,7 @@ import psutil
 
 from ptlaunch.host import processes
 from ptlaunch.model.finding import Finding
-from ptlaunch.plan import programs
+from ptlaunch.plan.scan import programs
 
 
 def is_slurms_task() -> bool:

@@ -4,6 +4,8 @@ import contextlib
 import glob
 import os
 import re
+import socket
+import struct
 import sys
 from dataclasses import dataclass
 
@@ -16,6 +18,7 @@ _EXIT_CODE = 49
 """Fields of /proc/PID/stat, counted from the one after the name."""
 _PF_EXITING = 4
 _LONGEST_STAT = 2048
+_CREDENTIALS = struct.Struct("3i")
 _CONDITIONS = {
     psutil.STATUS_STOPPED: Condition.STOPPED,
     psutil.STATUS_TRACING_STOP: Condition.DEBUGGED,
@@ -61,10 +64,40 @@ def usage(pid: int) -> tuple[float, int] | None:
     return None
 
 
-def parent_of(pid: int) -> int | None:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).ppid()
+def peer_of(connection: socket.socket, own_pid: int) -> int | None:
+    """The process at the other end of a Unix socket, by the kernel's word. `own_pid` is what it calls itself.
+
+    Where the kernel does not say, as under macOS or gVisor, that is believed only of a descendant of this process.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid: int = _CREDENTIALS.unpack(credentials)[0]
+        if pid not in (0, os.getpid()):
+            return pid
+    return own_pid if os.getpid() in ancestors_of(own_pid) else None
+
+
+def thread_of(pid: int, own_id: int) -> int | None:
+    """The id, here, of the thread that a process knows by that one."""
+    for path in (f"/proc/{pid}/task/{own_id}/status", *glob.iglob(f"/proc/{pid}/task/*/status")):
+        with contextlib.suppress(OSError), open(path, errors="replace") as status:
+            ids = re.findall(r"^(?:NSpid|Pid):(.*)", status.read(), re.MULTILINE)
+            if ids and ids[-1].split()[-1] == str(own_id):
+                return int(path.split("/")[4])
     return None
+
+
+def ancestors_of(pid: int) -> list[int]:
+    """The nearest first."""
+    with contextlib.suppress(psutil.Error):
+        return [parent.pid for parent in psutil.Process(pid).parents()]
+    return []
+
+
+def is_python(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        return os.path.basename(psutil.Process(pid).exe()).startswith(("python", "pypy"))
+    return False
 
 
 def catches(pid: int, signal: int) -> bool | None:

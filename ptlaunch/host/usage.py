@@ -35,10 +35,7 @@ def of_ranks(leaders: Collection[int], probe_threads: Collection[int], store_por
     """By the process that leads each rank's session. A rank that cannot be read is left out."""
     if not os.path.exists("/proc/self/io"):
         return {}
-    stats = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with contextlib.suppress(OSError):
-            stats[pid] = _stat(f"/proc/{pid}")
+    stats = _all_stats()
     sockets = traffic.by_socket()
     found = {}
     for leader in leaders:
@@ -46,6 +43,29 @@ def of_ranks(leaders: Collection[int], probe_threads: Collection[int], store_por
         with contextlib.suppress(OSError):
             found[leader] = _usage(family, probe_threads, sockets, store_port)
     return found
+
+
+def written_by(leaders: Collection[int], store_port: int) -> dict[int, int]:
+    """For each rank, a sum that changes whenever its processes write a file or a pipe, or use a TCP socket."""
+    if not os.path.exists("/proc/self/io"):
+        return {}
+    stats = _all_stats()
+    sockets = {inode: one.bytes for inode, one in traffic.by_socket().items() if store_port not in one.ports}
+    found = dict.fromkeys(leaders, 0)
+    for leader in leaders:
+        for pid in _family(leader, stats):
+            with contextlib.suppress(OSError):
+                found[leader] += _sum(f"/proc/{pid}/io", "wchar|write_bytes")
+                found[leader] += sum(sockets.get(inode, 0) for inode in _socket_inodes(pid))
+    return found
+
+
+def _all_stats() -> dict[int, _Stat]:
+    stats = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            stats[pid] = _stat(f"/proc/{pid}")
+    return stats
 
 
 def of_threads(pid: int) -> dict[int, ThreadUsage]:

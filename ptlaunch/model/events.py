@@ -23,6 +23,8 @@ class Awaited(Enum):
     RANKS_TO_END = auto()
     OTHERS_TO_FINISH = auto()
     OTHERS_TO_STOP = auto()
+    OTHERS_TO_LAUNCH = auto()
+    LEFTOVERS = auto()
     CLEAN_UP = auto()
     LOG_READER = auto()
     NEXT_ATTEMPT = auto()
@@ -105,8 +107,18 @@ class AttemptEnded:
 
 
 @dataclass(frozen=True)
-class TurnedToOncePerNode:
-    starter: str
+class OtherWorkersStart:
+    because: str
+
+
+@dataclass(frozen=True)
+class RanOnce:
+    """The first worker has finished without asking for its rank."""
+
+
+@dataclass(frozen=True)
+class HostsOwnStore:
+    port: int
 
 
 @dataclass(frozen=True)
@@ -139,7 +151,14 @@ class LeftBehind:
 @dataclass(frozen=True)
 class RankKilled:
     rank: int
-    waited: float
+    why: str
+
+
+@dataclass(frozen=True)
+class RankLingers:
+    rank: int
+    exception: str
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -194,7 +213,10 @@ Event = (
     | AttemptStarted
     | StopOrdered
     | AttemptEnded
-    | TurnedToOncePerNode
+    | OtherWorkersStart
+    | RanOnce
+    | HostsOwnStore
+    | RankLingers
     | SignalReceived
     | SignalNotPassed
     | LeadLost

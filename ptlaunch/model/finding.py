@@ -54,14 +54,16 @@ class Outcome:
         return replace(self, cause=self.cause.adding(*evidence)) if self.cause else self
 
     def with_unsaved(self, unsaved: Sequence[Finding]) -> "Outcome":
-        """Adds the ranks that failed in the time that they were given to save. The exit code stays the signal's."""
-        if not (unsaved and self.cause and self.cause.code == "terminated"):
+        """Adds the ranks that were killed, or failed, in the time that they had to save. The exit code stays."""
+        if not (unsaved and self.cause):
             return self
         first, others = unsaved[0], [finding.rank for finding in unsaved[1:] if finding.rank is not None]
         evidence = [f"while stopping, {first.message}; what it was saving may be incomplete", *first.evidence[:2]]
         if others:
             evidence.append(f"{phrases.numbered('rank', others)} failed while stopping too")
-        return replace(self, cause=replace(self.cause, evidence=tuple(evidence)))
+        if self.cause.code == "terminated":
+            return replace(self, cause=replace(self.cause, evidence=tuple(evidence)))
+        return self if evidence[0] in self.cause.evidence else self.adding(*evidence)
 
 
 class LaunchError(Exception):

@@ -1,9 +1,16 @@
 """Wording that stays short however large the job, and safe whoever wrote the text."""
 
+import re
 import time
 from collections.abc import Iterable, Sequence
 
 MOST_NAMED = 6
+
+
+def program(word: str) -> str:
+    """A command's first word, without what follows if it is really an assignment or a whole command line."""
+    start = re.match(r"[^\s=]*=?", word)
+    return word if not start or start[0] == word else f"{start[0]}..."
 
 
 def printable(text: str, limit: int = 1000) -> str:

@@ -3,9 +3,11 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Literal
 
+from ptlaunch.model import phrases
 from ptlaunch.model.claims import Claim, Claims, Task
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.host import HostFacts
@@ -15,6 +17,9 @@ RUN_DIR_VARIABLE = "_PTLAUNCH_RUN_DIR"
 """Names the launcher's private folder. It also marks every process that belongs to the job."""
 SHIM_VARIABLE = "_PTLAUNCH_AS_SHIM"
 """Set by the image's stand-in for the torchrun command."""
+ENTRYPOINT_VARIABLE = "_PTLAUNCH_AS_ENTRYPOINT"
+"""Set by the image's ENTRYPOINT, through which everything that a container runs must pass."""
+
 KnockResult = Literal["open", "refused", "silent"]
 """What a try at another node's port meets."""
 OWN_BACKENDS = ("static", "c10d")
@@ -84,24 +89,57 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Foresight:
-    """What reading the command, and the scripts that it names, has shown."""
+class Scan:
+    """What the command, and the scripts that it names, contain as code."""
 
     launcher: str | None = None
-    """What starts ranks on every way through it."""
-    is_not_training: bool = False
+    """What starts ranks, on any branch of a script that is not written to be a worker."""
     lightning_ranks: int | None = None
     """The world size that its Lightning Trainer insists on."""
-    spawns_ranks: bool = False
-    """If its script calls `mp.spawn`, that is for ranks and not for helpers."""
-    reads_local_rank: bool = False
-    """Its shell script is written to run once per worker, so a launcher in it is a side job."""
+    is_only_tools: bool = False
+    """It has nothing but programs such as `sleep` and `jupyter`."""
+    may_never_ask: bool = False
+    """Its text does not show that it asks for its rank, and the probe would see it if it did."""
+    has_python: bool = False
+    needs_rank: bool = False
+    """It would fail without RANK and WORLD_SIZE."""
+    may_read_rank: bool = False
+    """What starts its ranks may take the node's place from RANK and WORLD_SIZE."""
+    gives_the_size: bool = False
+    """It tells a launcher the number of nodes itself."""
     python: str | None = None
     """The name by which it takes an interpreter from the PATH that it is given."""
     words: tuple[str, ...] = ()
     """Of every command in it."""
     checksum: int = 0
     """Of the first script that it names."""
+
+
+class Rule(IntEnum):
+    """The lines of the manual's rule for how often a command runs. The first that fits applies."""
+
+    AS_TOLD = 1
+    STARTS_RANKS = 2
+    ONLY_TOOLS = 3
+    UNTIL_IT_ASKS = 4
+    ANYTHING_ELSE = 5
+
+
+@dataclass(frozen=True)
+class Decision:
+    rule: Rule
+    reason: str
+    runs_per_node: bool = False
+    is_an_order: bool = False
+    """The user has said how, so nothing that the command does can contradict it."""
+
+    @property
+    def runs(self) -> str:
+        if self.rule is Rule.ONLY_TOOLS:
+            return "as it is"
+        if self.rule is Rule.UNTIL_IT_ASKS:
+            return "once, until it asks for its rank"
+        return "once per node" if self.runs_per_node else "once per worker"
 
 
 @dataclass(frozen=True)
@@ -121,11 +159,21 @@ class Plan:
     fault: Outcome | None
     """This node failed its own checks."""
     launching: "Launching"
-    once_per_node: "Launching | None" = None
-    """The way to turn to, if the command is seen to start its own ranks."""
-    foresight: Foresight = Foresight()
+    decision: Decision
+    scan: Scan = Scan()
+    inherited: Mapping[str, str] = field(default_factory=dict)
+    """The rank's and torchrun's variables that ptlaunch was given, and has left out of `environment`."""
+    is_torchrun: bool = False
+    """The command was torchrun's, and ptlaunch has taken its options over."""
     lends_master_port: bool = False
     """While an attempt runs, the master port is its store's, and the roll call is on the lead's second port."""
+
+    @property
+    def name(self) -> str:
+        """That of the script, module or program. A word that may be no file's name is cut before any secret in it."""
+        word = self.command.argv[0 if self.command.kind == "code" else self.command.target or 0]
+        may_be_no_file = self.fault is not None or self.command.kind == "module"
+        return (phrases.program(word) if may_be_no_file else word).rpartition("/")[2]
 
 
 @dataclass(frozen=True)
@@ -143,9 +191,6 @@ class Seat:
     """Where the other nodes reach this one; None if the job is all on one machine."""
     task: Task | None = None
     hosts_store: bool = False
-    may_turn: bool = False
-    """Every node could turn to running the command once."""
-    has_turned: bool = False
 
     def with_own_task(self, own: Task | None) -> "Seat":
         """The scheduler's word wins over the lead's count of launchers by host name."""

@@ -147,18 +147,6 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class ExitCall:
-    """A script's call of `sys.exit` with a failing code."""
-
-    code: int
-    frames: tuple[Frame, ...] = ()
-    handling: Raised | None = None
-    """The exception that it had caught."""
-    text: str = ""
-    """What it gave in place of a code."""
-
-
-@dataclass(frozen=True)
 class Sample:
     """What the probe sees inside a worker at one moment."""
 
@@ -293,6 +281,8 @@ class Joined:
 
     largest: int
     """The least size of the largest world that one was in; 0 if none joined any."""
+    ran_once: bool = False
+    """The command ran once per node, for a launcher that it never began."""
 
 
 Weight = Literal["cause", "maybe", "symptom"]

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from ptlaunch.model.ranks import ExitCall, Frame, Group, InitCall, Operation, Raised, Thread
+from ptlaunch.model.ranks import Frame, Group, InitCall, Operation, Raised, Thread
 
 
 @dataclass(frozen=True)
 class OpenFile:
+    name: str
+    """In the run folder."""
     number: int
     inode: int
 
@@ -24,21 +26,32 @@ class Given:
 
 
 @dataclass(frozen=True)
+class Step:
+    """What a process is about to do. It waits until the launcher hangs up."""
+
+    asks_for_its_rank: bool = False
+    launcher: str | None = None
+    """It is this launcher, or one of its ranks."""
+    joining: InitCall | None = None
+    spawn_index: int | None = None
+    """Its number among the processes of one `mp.spawn`."""
+
+
+@dataclass(frozen=True)
 class Hello:
     slot: int
-    pid: int
+    own_pid: int
+    """As the process knows itself. In a PID namespace of its own, that is some other process's id here."""
+    step: Step | None = None
+    """If there is one, the connection is for nothing else."""
     is_child: bool = False
     """It was started by the process that speaks for the worker."""
-    parent: int | None = None
-    """The nearest Python process above it."""
     launcher: str | None = None
     """It is one itself."""
     of_torchrun: bool = False
     """A torchrun inside the command has started it."""
     is_fork: bool = False
     is_loader: bool = False
-    is_held: bool = False
-    """It waits to be told to go on."""
     given: Given = Given()
     stack_file: OpenFile | None = None
 
@@ -67,6 +80,8 @@ class Look:
     peer: int | None = None
     callee: str | None = None
     handling: Raised | None = None
+    outside_handler: bool = False
+    """The main thread is sure not to be in the handler of SIGTERM. Only a close look tells."""
     groups: tuple[Group, ...] = ()
     gloo_is_busy: bool = False
     unfinished: tuple[Operation, ...] | None = None
@@ -103,17 +118,33 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class ChildEnd:
+    own_pid: int
+    status: int
+
+
+@dataclass(frozen=True)
+class LogEnd:
+    """The size that a log file had when the script ended."""
+
+    inode: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Update:
     """One line from a probe: its thread's greeting, an answer, or the script's last words."""
 
     thread: int | None = None
-    """The kernel's id of the probe's thread."""
+    """The id of the probe's thread, in the process's own PID namespace."""
     takes_signal: bool = False
     reading: Reading | None = None
     joining: InitCall | None = None
-    """A child is about to connect to a store. Unless ranks are being adopted, it waits to be told to go on."""
+    """The process is about to connect to a store, or has just joined a world without one."""
+    own_store: int | None = None
+    """The port at which the probe lets it host a store, in place of torchrun."""
     exiting: bool = False
     raised: Raised | None = None
-    exit_call: ExitCall | None = None
-    tearing_down: bool = False
-    """The exit handlers have run."""
+    children: tuple[ChildEnd, ...] = ()
+    """The failed ranks that its exception reports."""
+    log_end: LogEnd | None = None

@@ -133,8 +133,8 @@ class Settings:
         "/dev/termination-log", str, "FILE", "Kubernetes' terminationMessagePath. Written only if it exists."
     )
     store_port: int | None = _value(None, values.port, "PORT", "Port of torch's store. Default: a free port.")
-    per_node: bool = _switch("Run COMMAND once per node. Default: if it is seen to start its own ranks.")
-    per_worker: bool = _switch("Run COMMAND once per worker, even if it seems to start its own ranks.")
+    per_node: bool = _switch("Run COMMAND once per node. Default: if it contains a launcher.")
+    per_worker: bool = _switch("Run COMMAND once per worker, even if it contains a launcher.")
     exit_codes: str = _value(
         "ptlaunch",
         values.one_of("ptlaunch", "torchrun"),
@@ -196,11 +196,6 @@ class Settings:
     @property
     def pace_window(self) -> float | None:
         return self.slow_report and self.slow_report / WINDOWS_IN_A_REPORT
-
-    @property
-    def failure_grace(self) -> float:
-        """After a failure the others are usually stuck in a dead collective, where no SIGTERM handler can run."""
-        return min(5.0, self.shutdown_timeout)
 
     @property
     def patience(self) -> float:

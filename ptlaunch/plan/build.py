@@ -6,14 +6,23 @@ from dataclasses import replace
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome, bad_setting
 from ptlaunch.model.host import HostFacts
-from ptlaunch.model.plan import LIGHTNING, RUN_DIR_VARIABLE, SHIM_VARIABLE, Command, Foresight, Plan, Topology
+from ptlaunch.model.plan import (
+    ENTRYPOINT_VARIABLE,
+    RUN_DIR_VARIABLE,
+    SHIM_VARIABLE,
+    Command,
+    Plan,
+    Rule,
+    Scan,
+    Topology,
+)
 from ptlaunch.model.settings import OPTIONS, Settings, spelling
 from ptlaunch.plan import command as commands
-from ptlaunch.plan import hardware, launching, master_port, recorder, tasks
+from ptlaunch.plan import decision, hardware, launching, master_port, recorder, tasks
 from ptlaunch.plan.settings import misspelt_variables
 from ptlaunch.probe import variables
 
-_NOTHING_FORESEEN = Foresight()
+_NOTHING_SCANNED = Scan()
 
 # torchrun takes defaults from PET_*, and frameworks take their rank from whichever of these they find first.
 _LEFTOVERS = frozenset(
@@ -21,7 +30,7 @@ _LEFTOVERS = frozenset(
         *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"),
         *("MASTER_ADDR", "MASTER_PORT", "PTLAUNCH_TOKEN", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
         *("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_ERROR_FILE"),
-        *(RUN_DIR_VARIABLE, SHIM_VARIABLE, *variables.OF_A_WORKER),
+        *(RUN_DIR_VARIABLE, SHIM_VARIABLE, ENTRYPOINT_VARIABLE, *variables.OF_A_WORKER),
         *(f"PET_{name.upper()}" for name in OPTIONS),
     }
 )
@@ -35,29 +44,30 @@ def build(
     environ: Mapping[str, str],
     files: commands.Files,
     python: str,
-    foresight: Foresight = _NOTHING_FORESEEN,
+    scan: Scan = _NOTHING_SCANNED,
     is_torchrun: bool = False,
 ) -> Plan:
     """`is_torchrun`: the command was torchrun's, which runs its script once per worker."""
     _check_torchrun_options(settings, host)
     command, notes = commands.resolve(argv, settings, python, files)
     nproc, nproc_source = hardware.worker_count(settings, topology, host)
-    launcher = foresight.launcher or _lightning_if_it_must_spawn(foresight, nproc, topology)
-    way, once_per_node = launching.choose(settings, topology, launcher is not None, is_torchrun)
+    decided = decision.decide(settings, topology, nproc, scan, is_torchrun, ENTRYPOINT_VARIABLE in environ)
+    way = launching.choose(settings, topology, decided.runs_per_node)
     if way.script_starts_ranks and not way.has_roll_call and topology.node_rank is None:
         raise bad_setting(
             "--per-node in an elastic job needs the roll call to give out ranks",
             "use c10d, without --exec or --no-roll-call",
         )
-    if way.script_starts_ranks and not settings.per_node:
-        notes.append(f"the command starts its own ranks with {launcher}, so it runs once per node")
-
+    if decided.rule is Rule.STARTS_RANKS:
+        notes.append(f"the command {decided.reason.removeprefix('it ')}, so it runs once per node")
+    elif decided.rule is Rule.UNTIL_IT_ASKS:
+        notes.append("one worker starts, and the others follow if it asks for its rank (--per-worker starts all)")
     if topology.task and settings.numa_binding in tasks.SHARED_BINDINGS:
         notes.append(f"using --numa-binding=node, since {settings.numa_binding} would give every task the same cores")
 
     environment = {name: value for name, value in environ.items() if name not in _LEFTOVERS}
     notes += _set_defaults(environment, settings, topology, host, command, nproc)
-    lends_master_port = way.has_roll_call and master_port.is_the_scripts(settings, topology, foresight, environment)
+    lends_master_port = way.has_roll_call and master_port.is_the_scripts(settings, topology, scan, environment)
     if lends_master_port:
         notes.append(f"the master port, {topology.master_port}, is the command's own while an attempt runs")
 
@@ -87,17 +97,12 @@ def build(
         warnings=tuple(warnings),
         fault=fault,
         launching=way,
-        once_per_node=once_per_node,
-        foresight=foresight,
+        decision=decided,
+        scan=scan,
+        inherited={name: environ[name] for name in _LEFTOVERS & environ.keys()},
+        is_torchrun=is_torchrun,
         lends_master_port=lends_master_port,
     )
-
-
-def _lightning_if_it_must_spawn(foresight: Foresight, nproc: int | str, topology: Topology) -> str | None:
-    """Under torchrun it refuses a world of any other size than its own."""
-    if not (foresight.lightning_ranks and isinstance(nproc, int)) or topology.resizable:
-        return None
-    return None if foresight.lightning_ranks == nproc * topology.nnodes_max else LIGHTNING
 
 
 def _set_defaults(

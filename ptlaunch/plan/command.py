@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-from ptlaunch.model import exits
+from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.plan import Command
 from ptlaunch.model.settings import COMMANDS, Settings
@@ -86,11 +86,14 @@ def check(command: Command, files: Files, hostname: str) -> Outcome | None:
             message, code = f"{program} is not executable", exits.NOT_EXECUTABLE
             hint = f"run `chmod +x {program}`, or put its interpreter in front of it"
         else:
-            message, code = f"{program} was not found" + ("" if "/" in program else " on PATH"), exits.NOT_FOUND
-            if close := difflib.get_close_matches(program, COMMANDS, 1, 0.8):
+            shown = phrases.program(program)
+            message, code = f"{shown} was not found" + ("" if "/" in shown else " on PATH"), exits.NOT_FOUND
+            if shown != program:
+                hint = "no shell reads the command: put `env` before an assignment, and `bash -c` before a quoted line"
+            elif close := difflib.get_close_matches(program, COMMANDS, 1, 0.8):
                 hint = f"did you mean `ptlaunch {close[0]}`?"
     elif script is not None and not files.exists(script):
-        message, code = f"the script {script} was not found", exits.NOT_FOUND
+        message, code = f"the script {phrases.program(script)} was not found", exits.NOT_FOUND
     else:
         return None
     evidence = (f"the working directory is {files.cwd}",)

@@ -1,27 +1,27 @@
-"""The ways of launching. `choose` picks them for the plan, and all that differs between them is here."""
+"""The ways of launching. `choose` picks one for the plan, and all that differs between them is here."""
 
+import math
 from collections.abc import Sequence
 
 from ptlaunch.model import phrases
 from ptlaunch.model.plan import Launching, Plan, Seat, Topology
-from ptlaunch.model.settings import Settings
+from ptlaunch.model.settings import OPTIONS, Settings
 from ptlaunch.plan import tasks, torchrun
 
+_OF_THE_JOB = (
+    *("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "max_restarts"),
+    *("rdzv_backend", "rdzv_endpoint"),
+)
+"""ptlaunch acts on these options for the whole job, so a torchrun inside the command must not do so again."""
 
-def choose(
-    settings: Settings, topology: Topology, starts_own_ranks: bool, is_torchrun: bool
-) -> tuple[Launching, Launching | None]:
-    """The way to begin in, and the one to turn to if the command is then seen to start its own ranks."""
-    keeps_rendezvous = settings.exec or topology.external or (settings.no_roll_call and topology.nnodes_max > 1)
-    meeting = OwnRendezvous() if keeps_rendezvous else RollCall()
-    if settings.per_node:
-        return PerNode(meeting), None
-    has_no_rank = keeps_rendezvous and topology.node_rank is None
-    if settings.per_worker or is_torchrun or settings.local_rank_arg or topology.task or has_no_rank:
-        return meeting, None
-    if starts_own_ranks:
-        return PerNode(meeting), None
-    return meeting, None if keeps_rendezvous or settings.no_probe else PerNode(meeting)
+
+def keeps_rendezvous(settings: Settings, topology: Topology) -> bool:
+    return settings.exec or topology.external or (settings.no_roll_call and topology.nnodes_max > 1)
+
+
+def choose(settings: Settings, topology: Topology, runs_per_node: bool) -> Launching:
+    meeting = OwnRendezvous() if keeps_rendezvous(settings, topology) else RollCall()
+    return PerNode(meeting) if runs_per_node else meeting
 
 
 class RollCall(Launching):
@@ -96,13 +96,40 @@ class PerNode(Launching):
             "MASTER_ADDR": seat.store_addr,
             "MASTER_PORT": str(seat.store_port),
         }
-        as_an_operator_gives = {"RANK": shape["NODE_RANK"], "WORLD_SIZE": shape["NNODES"]}
-        for_a_torchrun_inside = {f"PET_{name}": value for name, value in shape.items()}
-        if seat.nnodes > 1 or plan.settings.rdzv_endpoint:  # without one, `tune run` keeps to its own node
-            for_a_torchrun_inside["PET_RDZV_ENDPOINT"] = phrases.endpoint(seat.store_addr, seat.store_port)
+        variables = {**plan.environment, **shape, **_rank_and_size(plan, seat), **_for_a_torchrun(plan, seat, shape)}
         if not plan.settings.nproc_per_node and plan.environment.get("NPROC_PER_NODE"):  # the user's own
-            del shape["NPROC_PER_NODE"]
-        return {**plan.environment, **shape, **as_an_operator_gives, **for_a_torchrun_inside}
+            variables["NPROC_PER_NODE"] = plan.environment["NPROC_PER_NODE"]
+        return variables
 
     def worker_variables(self, plan: Plan, seat: Seat) -> dict[str, str]:
         return self._meeting.worker_variables(plan, seat)
+
+
+def _rank_and_size(plan: Plan, seat: Seat) -> dict[str, str]:
+    """As an operator gives them, unless the command does without. Many a plain script takes them for a worker's."""
+    scan, inherited = plan.scan, plan.inherited
+    has_no_known_launcher = not (scan.launcher or scan.lightning_ranks)
+    are_wanted = has_no_known_launcher or scan.needs_rank or (scan.may_read_rank and seat.nnodes > 1)
+    variables = {"RANK": str(seat.node_rank), "WORLD_SIZE": str(seat.nnodes)}
+    if isinstance(plan.nproc, int) and inherited.get("WORLD_SIZE") == str(seat.nnodes * plan.nproc):
+        variables["WORLD_SIZE"] = inherited["WORLD_SIZE"]  # this operator counts ranks
+    return {name: value for name, value in variables.items() if are_wanted or name in inherited}
+
+
+def _for_a_torchrun(plan: Plan, seat: Seat, shape: dict[str, str]) -> dict[str, str]:
+    """The job's shape, and the options that are torchrun's own affair."""
+    settings = plan.settings
+    options = dict(shape)
+    if seat.nnodes > 1 or settings.rdzv_endpoint:  # without one, `tune run` keeps to its own node
+        options["RDZV_ENDPOINT"] = phrases.endpoint(seat.store_addr, seat.store_port)
+    elif not (plan.topology.master_port or settings.store_port):  # two at once could not share one
+        del options["MASTER_PORT"]
+    for name, option in OPTIONS.items():
+        value, inherited = getattr(settings, name), plan.inherited.get(f"PET_{name.upper()}")
+        if option.owner == "torchrun" and value:
+            options[name.upper()] = "1" if value is True else value
+        elif option.owner == "shared" and name not in _OF_THE_JOB and inherited is not None:
+            options[name.upper()] = inherited
+    if "shutdown_timeout" in settings.given:
+        options["SHUTDOWN_TIMEOUT"] = str(math.ceil(settings.shutdown_timeout))
+    return {f"PET_{name}": value for name, value in options.items()}

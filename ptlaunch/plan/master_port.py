@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
-from ptlaunch.model.plan import Foresight, Topology
+from ptlaunch.model.plan import Scan, Topology
 from ptlaunch.model.settings import Settings
 from ptlaunch.plan.topology import STATIC_PORT
 from ptlaunch.probe import launchers
@@ -13,17 +13,17 @@ _IGNORE_MASTER_PORT = (launchers.ACCELERATE, launchers.DEEPSPEED)
 """Unless they are given a port they take 29500, whatever the variables say."""
 
 
-def is_the_scripts(settings: Settings, topology: Topology, foresight: Foresight, environ: Mapping[str, str]) -> bool:
+def is_the_scripts(settings: Settings, topology: Topology, scan: Scan, environ: Mapping[str, str]) -> bool:
     """`environ` is what the command inherits."""
     port = topology.master_port
     if topology.nnodes_max == 1 or topology.resizable:
         return False
     if settings.store_port:
         return settings.store_port == port
-    if foresight.launcher in _IGNORE_MASTER_PORT and port == STATIC_PORT:
+    if scan.launcher in _IGNORE_MASTER_PORT and port == STATIC_PORT:
         return True
     endpoint = f"{topology.master_addr}:{port}"
-    return _names(foresight.words, port) or any(endpoint in value.lower() for value in environ.values())
+    return _names(scan.words, port) or any(endpoint in value.lower() for value in environ.values())
 
 
 def _names(words: Sequence[str], port: int) -> bool:

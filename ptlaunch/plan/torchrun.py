@@ -35,8 +35,10 @@ def command_line(
     if not stand_in and (variables := tasks.for_the_worker(plan, seat)):
         stand_in = ["env", *(f"{name}={value}" for name, value in variables.items())]
     # After `--` torchrun takes no argument for its own, but it still reads each as a template in which `$$` means `$`.
+    # Only the arguments of a torchrun command were written for that.
     worker = [*stand_in, *plan.command.argv]
-    worker[1:] = (word.replace("$", "$$") for word in worker[1:])
+    literal = len(stand_in) + (plan.command.target or 0) + 1 if plan.is_torchrun else len(worker)
+    worker[1:literal] = (word.replace("$", "$$") for word in worker[1:literal])
     if flag := plan.settings.local_rank_arg:
         number = seat.task.local_rank if seat.task else "${local_rank}"
         worker.insert(len(stand_in) + (plan.command.target or 0) + 1, f"--{flag.lstrip('-')}={number}")

@@ -1,4 +1,4 @@
-"""The probe's two descriptors, in a process whose script may close them and open files of its own in their place.
+"""The probe's descriptors, in a process whose script may close them and open files of its own in their place.
 
 Each is moved far above the numbers that a script is given, and is identified before every use. They are opened only
 from the script's own thread: between two calls of another thread, the script could close and reuse a new number.
@@ -81,6 +81,28 @@ class Line:
         data = json.dumps(message).encode() + b"\n"
         self.descriptor.checked()
         self._socket.sendall(data, _NO_SIGPIPE if wait else _NO_SIGPIPE | socket.MSG_DONTWAIT)
+
+
+class Address:
+    """Where the launcher listens, and which of its workers this process belongs to."""
+
+    def __init__(self, run_dir: str, slot: int) -> None:
+        self.run_dir = run_dir
+        self._slot = slot
+
+    def connect(self, **hello: Any) -> Line:
+        line = Line(os.path.join(self.run_dir, "probe"))
+        line.send({"slot": self._slot, "own_pid": os.getpid(), **hello}, wait=False)
+        return line
+
+    def wait_for_leave(self, step: dict[str, Any]) -> None:
+        """Tells the launcher what this process is about to do. It hangs up once that may go ahead."""
+        with contextlib.suppress(OSError):
+            line = self.connect(step=step)
+            try:
+                line.receive()
+            finally:
+                line.descriptor.close()
 
 
 class _Loan:

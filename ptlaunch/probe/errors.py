@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import sys
 from typing import Any
 
 from . import stacks
+
+_PRINTED_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
+_MOST_CHILDREN = 64
 
 
 def uncaught() -> BaseException | None:
@@ -27,6 +32,31 @@ def describe(error: BaseException) -> dict[str, Any]:
         chain.append(f"{_name(earlier)}: {_text(earlier)}")
         earlier = earlier.__cause__ or earlier.__context__
     return {"type": _name(error), **_message(_text(error)), "frames": frames, "chain": chain}
+
+
+def describe_printed(traceback: str) -> dict[str, Any]:
+    """The same from the text of a traceback."""
+    *earlier, last = traceback.split("Traceback (most recent call last):\n")
+    frames = [{"file": file, "line": int(line), "function": name} for file, line, name in _PRINTED_FRAME.findall(last)]
+    name, _, message = _after_the_frames(last).partition(":")
+    chain = [_cut(_after_the_frames(text).partition("\n\n")[0]) for text in earlier[:0:-1]]
+    return {"type": name, **_message(_cut(message)), "frames": frames[:-61:-1], "chain": chain[:4]}
+
+
+def _after_the_frames(traceback: str) -> str:
+    return _PRINTED_FRAME.split(traceback)[-1].strip()
+
+
+def failed_children(error: BaseException) -> list[dict[str, int]]:
+    """The exit statuses that torchrun or `mp.spawn` has taken, from the exception with which it reports them."""
+    failed: Any = error
+    with contextlib.suppress(Exception):
+        if type(error).__name__ == "ProcessExitedException":
+            return [{"own_pid": int(failed.error_pid), "status": int(failed.exit_code)}]
+        if type(error).__name__ == "ChildFailedError":
+            failures = list(failed.failures.values())[:_MOST_CHILDREN]
+            return [{"own_pid": int(failure.pid), "status": int(failure.exitcode)} for failure in failures]
+    return []
 
 
 def describe_origin(error: BaseException | None) -> dict[str, Any] | None:
@@ -56,7 +86,11 @@ def _name(error: BaseException) -> str:
 
 def _text(error: BaseException) -> str:
     try:
-        text = str(error).strip()
+        return _cut(str(error))
     except Exception:
         return "<its __str__ failed>"
+
+
+def _cut(text: str) -> str:
+    text = text.strip()
     return text if len(text) <= 800 else f"{text[:500]} ... {text[-300:]}"

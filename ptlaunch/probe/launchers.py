@@ -26,7 +26,7 @@ _BY_NAME = {
 _WITH_A_VERB = (ACCELERATE, "fabric run", "colossalai run")
 _ONLY_ASKS = ("-h", "--help", "--version")
 _OTHER_COMMANDS_OF_OURS = ("plan", "doctor", "status", "stacks", "explain")
-_PLACE_IN_THE_JOB = ("PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_RDZV_ENDPOINT")
+_PLACE_IN_THE_JOB = ("PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_RDZV_ENDPOINT")
 
 
 def name_of(program: str, args: Sequence[str]) -> str | None:
@@ -49,13 +49,15 @@ def of_this_process() -> str | None:
     return name_of(program, args)
 
 
-def leave_alone_if_asked(args: Sequence[str], environ: MutableMapping[str, str]) -> None:
-    """A torchrun that is told to keep to one node would still take the rest of its place from these, and then hang."""
+def leave_alone_if_meant(args: Sequence[str], others_are_told: bool, environ: MutableMapping[str, str]) -> None:
+    """A torchrun that is meant for one node would still take the rest of its place from the job's, and then hang.
+
+    `others_are_told`: the command gives another launcher the number of nodes.
+    """
     words = [part for word in args for part in word.split("=", 1)]
-    for at, word in enumerate(words):
-        is_one_node = word in ("--nnodes", "--nnode") and words[at + 1 : at + 2] in (["1"], ["1:1"])
-        if is_one_node or word == "--standalone":
-            for name in _PLACE_IN_THE_JOB:
-                environ.pop(name, None)
-        if word.endswith(".py"):  # the script's own options follow
-            return
+    script_at = next((at for at, word in enumerate(words) if word.endswith(".py")), len(words))
+    options = words[:script_at]
+    sizes = [size for name, size in zip(options, options[1:]) if name in ("--nnodes", "--nnode")]  # noqa: B905, RUF007
+    if "--standalone" in options or sizes[-1:] in (["1"], ["1:1"]) or (others_are_told and not sizes):
+        for name in _PLACE_IN_THE_JOB:
+            environ.pop(name, None)

@@ -18,13 +18,11 @@ LOOK = 1
 THREADS = 2
 """Also the other threads."""
 CLOSELY = 4
-"""Also the call that the main thread is in, the exception that it handles, and gloo's unfinished operations."""
+"""Also the call that the main thread is in, the exception or signal that it handles, and gloo's unfinished ones."""
 NCCL_ENTRIES = 8
 """Also NCCL's unfinished operations."""
 WITHOUT_TORCH = 16
 """Nothing but the threads. A loader's worker has only a fork's copy of its rank's groups, locks and all."""
-GO_ON = 32
-"""No question, and it has no answer: a process that was held at its start may run."""
 GLANCE = 64
 """Only the counters and the main thread's stack. With CLOSELY, also whether its last operation was a transfer."""
 _LONGEST_CODE = 2**15
@@ -112,6 +110,7 @@ class Reader:
         if question & CLOSELY and stack:
             look["callee"] = stacks.callee(stack[0])
             look["handling"] = errors.describe_origin(frames.being_handled(self._main))
+            look["outside_handler"] = stacks.is_outside_handler(stack)
         return look
 
     def _in_groups(self, question: int) -> dict[str, Any]:

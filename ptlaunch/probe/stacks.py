@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 import functools
 import os
+import signal
 import sys
-import threading
 from _thread import get_ident
 from types import CodeType, FrameType, TracebackType
 from typing import Any
@@ -55,7 +55,8 @@ def describe_briefly(stack: list[Place]) -> list[str]:
 
 def describe_threads(stacks: dict[int, list[Place]], main: int) -> list[dict[str, Any]]:
     """The main thread first. Python code also runs in threads that `threading` does not know, such as autograd's."""
-    known = {thread.ident: thread for thread in threading.enumerate()}
+    threading = sys.modules.get("threading")
+    known = {thread.ident: thread for thread in threading.enumerate()} if threading else {}
     others = [ident for ident in stacks if ident not in (main, get_ident())]
     described: list[dict[str, Any]] = [{"name": "MainThread", "frames": describe(stacks.get(main, []))}]
     for ident in others[::-1][: _MOST_THREADS - 1]:  # the oldest first
@@ -83,9 +84,29 @@ def describe_call(stack: list[Place]) -> dict[str, Any]:
 
 def frame_of_init(frame: FrameType | None) -> FrameType | None:
     """That of `init_process_group`, among the callers of a frame of this thread."""
-    while frame and not (frame.f_code.co_name == "init_process_group" and frame.f_code.co_filename.endswith(_C10D)):
+    return _caller(frame, _C10D, "init_process_group")
+
+
+def frame_of_spawn(frame: FrameType | None) -> FrameType | None:
+    """Likewise, that in which `mp.spawn` runs its function."""
+    return _caller(frame, "torch/multiprocessing/spawn.py", "_wrap")
+
+
+def _caller(frame: FrameType | None, path: str, function: str) -> FrameType | None:
+    while frame and not (frame.f_code.co_name == function and frame.f_code.co_filename.endswith(path)):
         frame = frame.f_back
     return frame
+
+
+def is_outside_handler(stack: list[Place]) -> bool:
+    """True only if the main thread, whose stack this is, is sure not to be running the handler of SIGTERM."""
+    handler: Any = signal.getsignal(signal.SIGTERM)
+    if not callable(handler):
+        return True
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+    return code is not None and all(place.code is not code for place in stack)
 
 
 def describe_failed_call(traceback: TracebackType | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.phrases import moment
-from ptlaunch.model.plan import Plan
+from ptlaunch.model.plan import Decision, Plan
 from ptlaunch.model.ranks import AttemptRecord, JobView, RankView
 from ptlaunch.model.timeline import Span
 from ptlaunch.report.shown_findings import Shown
@@ -44,8 +44,13 @@ def plan_values(plan: Plan) -> tuple[dict[str, Any], dict[str, str]]:
     return resolved, {**topology.sources, "nproc_per_node": plan.nproc_source}
 
 
+def decision(decided: Decision) -> dict[str, Any]:
+    return {"runs": decided.runs, "rule": int(decided.rule), "rule_reason": decided.reason}
+
+
 def plan(planned: Plan, command: Sequence[str], found: Sequence[Finding]) -> str:
     resolved, sources = plan_values(planned)
+    resolved |= decision(planned.decision)
     return dumps(**resolved, sources=sources, command=command, notes=planned.notes, findings=findings(found))
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import platform
 import socket
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 from ptlaunch import __version__
 from ptlaunch.model import events as e
+from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.phrases import moment, printable
 from ptlaunch.model.plan import Plan, Seat
@@ -173,11 +173,10 @@ def _between(attempts: Sequence[AttemptRecord]) -> float:
 
 def _job_name(plan: Plan) -> str:
     """The same on every node."""
-    topology, command = plan.topology, plan.command
+    topology = plan.topology
     if topology.job:
         return topology.job.text
     if topology.nnodes_max > 1:
         return topology.master_addr
-    if command.kind == "code" or command.target is None:
-        return os.path.basename(command.argv[0])
-    return os.path.basename(command.argv[command.target])
+    is_missing = plan.fault is not None and plan.fault.exit_code == exits.NOT_FOUND
+    return "unnamed" if is_missing else plan.name

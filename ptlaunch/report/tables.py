@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ptlaunch import __version__
 from ptlaunch.model import phrases
-from ptlaunch.model.plan import Plan
+from ptlaunch.model.plan import Decision, Plan
 from ptlaunch.model.ranks import LOADER_WORKER, AttemptRecord, JobView, Pace, RankView, SharedStack
 from ptlaunch.report import documents, oddness
 from ptlaunch.report.console import render
@@ -60,10 +60,14 @@ def summary(plan: Plan) -> list[str]:
     return [first, "; ".join(plan.notes)] if plan.notes else [first]
 
 
+def decision(decided: Decision) -> str:
+    return f"the command runs {decided.runs}, by line {decided.rule:d} of the rule: {decided.reason}"
+
+
 def plan(planned: Plan, command: Sequence[str]) -> list[str]:
     resolved, sources = documents.plan_values(planned)
     lines = table([(key, value, sources.get(key, "")) for key, value in resolved.items()])
-    lines += ["", shlex.join(command)]
+    lines += ["", decision(planned.decision), "", shlex.join(command)]
     if planned.topology.nnodes_max > 1 and planned.launching.has_roll_call:
         lines.append(
             "(each attempt gets its size and rank, the lead's IP address and a fresh store port from the roll call)"

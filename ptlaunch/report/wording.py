@@ -16,6 +16,8 @@ _WAITS = {
     e.Awaited.RANKS_TO_END: "waiting for {ranks} to end",
     e.Awaited.OTHERS_TO_FINISH: "this node's workers have finished; waiting for the other nodes",
     e.Awaited.OTHERS_TO_STOP: "this node's workers have ended; waiting for the other nodes",
+    e.Awaited.OTHERS_TO_LAUNCH: "{ranks} starts ranks with {subject}; waiting to see whether every worker does",
+    e.Awaited.LEFTOVERS: "waiting up to --shutdown-timeout for what the workers left running: {subject}",
     e.Awaited.CLEAN_UP: "waiting for the last attempt's processes to be gone",
     e.Awaited.LOG_READER: "waiting for the log's reader to take the workers' last lines",
     e.Awaited.NEXT_ATTEMPT: "waiting for the job to form again",
@@ -45,12 +47,12 @@ def of(event: e.Event) -> list[Finding | str]:
             if not goes_on:  # the verdict follows
                 return []
             return [record.cause.as_warning(), sequel] if record.cause else [sequel]
-        case e.TurnedToOncePerNode(starter):
-            return [
-                f"the command starts its own ranks with {starter}, so it runs again, once per node;"
-                " nothing has trained, and this costs no restart"
-                " (--per-node saves the first start, and --per-worker forbids this)"
-            ]
+        case e.OtherWorkersStart(because):
+            return [f"starting the other workers, because {because}"]
+        case e.RanOnce():
+            return ["the command never asked for its rank, so it has run once (--per-worker runs it for each GPU)"]
+        case e.HostsOwnStore(port):
+            return [f"the script hosts its own store at port {port}, as it would without torchrun"]
         case e.SignalReceived(number, grace):
             return [f"{exits.signal_name(number)}: the workers have {phrases.seconds(grace)} to end"]
         case e.SignalNotPassed(number, ranks):
@@ -64,8 +66,13 @@ def of(event: e.Event) -> list[Finding | str]:
             return ["waiting for the lead to come back"]
         case e.LeftBehind():
             return ["the job has gone on without this node, which now joins it again"]
-        case e.RankKilled(rank, waited):
-            return [f"killing rank {rank}, which has not ended within {phrases.seconds(waited)}"]
+        case e.RankKilled(rank, why):
+            return [f"killing rank {rank}, since {why}"]
+        case e.RankLingers(rank, exception, timeout):
+            return [
+                f"rank {rank} has raised {exception}; waiting for its threads and exit handlers,"
+                f" until it has written nothing for {phrases.seconds(timeout)} (--shutdown-timeout)"
+            ]
         case e.LeftoversEnded(processes):
             return [f"ended what the workers left running: {phrases.listing(processes)}"]
         case e.VariableSet(name, value, because):

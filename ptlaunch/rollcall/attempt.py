@@ -1,6 +1,7 @@
 """One attempt as the lead sees it: when to stop it, and how it ended."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from ptlaunch.model import exits
@@ -13,7 +14,7 @@ from ptlaunch.rollcall.roster import MemberRecord
 from ptlaunch.rollcall.surveys import Done
 from ptlaunch.rollcall.watch import Watch
 
-_Purpose = Literal["failure", "signal", "growth", "turn"]
+_Purpose = Literal["failure", "signal", "growth"]
 _STALLS = ("collective-stalled", "init-stalled", "no-progress")
 CAUSE_WAIT = 2.0
 """A rank's sockets close before its process ends, so symptoms often arrive before their cause."""
@@ -44,8 +45,7 @@ class Attempt:
         self._resizable = resizable
         self.stop: Stop | None = None
         self._purpose: _Purpose = "failure"
-        self.starter = ""
-        """What a node's command was seen to start ranks with."""
+        self._nested_launchers: dict[MemberRecord, Failure] = {}
         self._states: dict[MemberRecord, str] = dict.fromkeys(starts, "running")
         self._failures: dict[tuple[MemberRecord, int | None], Failure] = {}
         self._hidden_failures: dict[MemberRecord, tuple[Failure, ...]] = {}
@@ -73,7 +73,10 @@ class Attempt:
             self._count(member, report.hidden_failures)
         elif report.hidden_failures:
             self._hidden_failures[member] = report.hidden_failures
-        self.starter = self.starter or report.starter
+        if report.nested_launcher and member not in self._nested_launchers:
+            self._nested_launchers[member] = report.nested_launcher
+            if len(self._nested_launchers) == len(self.members):
+                self._count(self.members[0], [self._nested_launchers[self.members[0]]])
         if report.unsaved:
             self._unsaved[member] = report.unsaved
         if report.since_collective is not None:
@@ -101,42 +104,33 @@ class Attempt:
         return not self.troubled and self._has_a_finished_node
 
     def make_room(self, why: str) -> None:
-        self._halt("growth", self._settings.shutdown_timeout, why)
+        self._halt("growth", why)
 
     def tick(self, now: float) -> None:
-        quick = self._settings.failure_grace
         if self.stop:
-            if self.stop.grace > quick and self._resizable and self._lost():
-                self._halt(self._purpose, quick, self.stop.why, self.stop.outcome)
+            if not self.stop.after_a_failure and self._resizable and self._lost():
+                self.stop = replace(self.stop, after_a_failure=True)
+                self._outbox.tell(self.members, self.stop)
         elif self._succeeded():
             pass
         elif self._leavers:
-            self._halt("signal", self._settings.shutdown_timeout, "", self._departure())
-        elif self.starter:
-            self._halt("turn", 0, f"the command starts its own ranks with {self.starter}")
+            self._halt("signal", "", self._departure())
         elif self.watch.hang or self._lost() or any(f.weight != "symptom" for f in self._failures.values()):
-            self._halt("failure", quick, "", self._failure())
+            self._halt("failure", "", self._failure())
         elif self._failures:
             if self._symptoms_since is None:
                 self._symptoms_since = now
                 self._survey(False, self._keep_post_mortem)
             elif self._post_mortem is not None and now >= self._symptoms_since + CAUSE_WAIT:
-                self._halt("failure", quick, "a rank lost its peers", self._failure())
+                self._halt("failure", "a rank lost its peers", self._failure())
         else:
             self.watch.tick(now)
-
-    @property
-    def is_called_off(self) -> bool:
-        """Its workers have ended, and were stopped only so that the command can run once per node."""
-        if self._purpose != "turn" or self._leavers:
-            return False
-        return not (any(member.lost for member in self.members) or self._has_running_workers())
 
     def _has_running_workers(self) -> bool:
         return any(state == "running" and not member.lost for member, state in self._states.items())
 
     def ending(self, now: float) -> tuple[AttemptRecord, Outcome] | None:
-        """None until every node's workers have ended. It is not for an attempt that is called off."""
+        """None until every node's workers have ended."""
         if self._has_running_workers():
             return None
         if not (self.stop or self._succeeded()):
@@ -155,16 +149,13 @@ class Attempt:
             return "node-left", self._departure()
         if self._leavers and not failed_first:
             return "terminated", self._departure()
-        if self._purpose == "turn":  # or it would have been called off
-            gone = next(member for member in self.members if member.lost)
-            return "node-lost", gone.loss()
         if lost and (self._resizable or self._purpose == "growth"):
-            return "node-lost", lost[0].outcome
+            return "node-lost", lost[0].outcome.with_unsaved(self.cut_short)
         if self._purpose == "growth":
             return "node-joined", Outcome(exits.OK)
         outcome = self._failure()
         was_a_loss = outcome.cause is not None and outcome.cause.code == "node-lost"
-        return "node-lost" if was_a_loss else "failed", outcome
+        return "node-lost" if was_a_loss else "failed", outcome.with_unsaved(self.cut_short)
 
     def _are_leavers_evicted(self) -> bool:
         return len(self.members) > 1 and all(map(self._settings.is_an_eviction, self._leavers.values()))
@@ -185,9 +176,14 @@ class Attempt:
         return any(failure.weight != "symptom" for failure in self._failures.values())
 
     @property
+    def cut_short(self) -> list[Finding]:
+        """The ranks that were killed, or that failed, while they were stopping."""
+        return [finding for findings in self._unsaved.values() for finding in findings]
+
+    @property
     def unsaved(self) -> list[Finding]:
         """Slurm signals the ranks itself, so one may fail in its handler before its launcher has told it to stop."""
-        found = [finding for findings in self._unsaved.values() for finding in findings]
+        found = self.cut_short
         if self._purpose != "failure":
             found += (f.outcome.cause for f in self._failures.values() if f.weight == "cause" and f.outcome.cause)
         return found
@@ -230,16 +226,10 @@ class Attempt:
     def _keep_post_mortem(self, ranks: list[RankView], _silent: set[MemberRecord]) -> None:
         self._post_mortem = ranks
 
-    def _halt(
-        self,
-        purpose: _Purpose,
-        grace: float,
-        why: str,
-        outcome: Outcome | None = None,
-    ) -> None:
+    def _halt(self, purpose: _Purpose, why: str, outcome: Outcome | None = None) -> None:
         why = why or (outcome.cause.message if outcome and outcome.cause else "")
         self._purpose = purpose
-        self.stop = Stop(self.number, grace, why, outcome)
+        self.stop = Stop(self.number, self._settings.shutdown_timeout, why, outcome, purpose == "failure")
         self._outbox.tell(self.members, self.stop)
         for member, failures in self._hidden_failures.items():  # a node that has finished is not waited for
             self._count(member, failures)

@@ -19,7 +19,7 @@ _OPTION = re.compile(r"--?[A-Za-z][\w.-]{0,40}(?==|$)")
 
 def describe(plan: Plan) -> tuple[Word, ...]:
     argv, target = plan.command.argv, plan.command.target or 0
-    name = os.path.basename(argv[target]) if plan.command.kind != "code" else "-c"
+    name = plan.name if plan.command.kind != "code" else "-c"
     parts = [(f"the command ({name})", name if plan.command.kind != "code" else argv[target])]
     option = "an argument"
     for word in (word for argument in argv[target + 1 :] for word in argument.split()):
@@ -29,7 +29,7 @@ def describe(plan: Plan) -> tuple[Word, ...]:
     if rest := parts[_MOST_WORDS:]:
         parts[_MOST_WORDS:] = [("the last arguments", " ".join(word for _, word in rest))]
     words = [Word(name, _digest(word), _digest(_placeless(word, plan))) for name, word in parts]
-    text = f"{plan.foresight.checksum:x}" if plan.foresight.checksum else _UNREAD
+    text = f"{plan.scan.checksum:x}" if plan.scan.checksum else _UNREAD
     return (words[0], Word("the script's text", text, text), *words[1:])
 
 

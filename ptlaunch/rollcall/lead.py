@@ -57,7 +57,6 @@ class Lead:
         self._profiling = Profiling(self.outbox)
         self._pace: PaceWatch | None = None
         self._reason: Finding | None = None
-        self._has_turned = False
 
     # Events
 
@@ -97,13 +96,10 @@ class Lead:
             return
         if attempt := job.attempt:
             attempt.tick(now)
-            if attempt.is_called_off:
-                self._leave_behind(attempt)
-                job.call_off(attempt)
-            elif ending := attempt.ending(now):
+            if ending := attempt.ending(now):
                 if self._awaits_examinations(attempt, ending[0]):
                     return
-                self._leave_behind(attempt)
+                self._leave_attempt_behind()
                 self._conclude(attempt, *ending)
             elif self._topology.node_rank is None and len(job.present) > len(attempt.members):
                 self._consider_newcomers(attempt)
@@ -244,10 +240,6 @@ class Lead:
         job, settings = self.membership, self._settings
         number, hosts = job.memory.next_attempt, tuple(member.host for member in chosen[: m.MOST_MEMBERS])
         seats = forming.seats(chosen, number, port, job.memory.run_id, settings.max_restarts)
-        may_turn = all(member.join.can_turn for member in chosen)
-        seats = {
-            member: replace(seat, may_turn=may_turn, has_turned=self._has_turned) for member, seat in seats.items()
-        }
         started_at = self._wall_clock()
         starts = {member: m.Start(seat, hosts, job.dialable, started_at) for member, seat in seats.items()}
         resizable, survey = self._topology.resizable, self._survey_attempt
@@ -293,19 +285,18 @@ class Lead:
             return False
         return bool(self._examinations.awaited(attempt.members, self._now, after_a_failure=True))
 
-    def _leave_behind(self, attempt: Attempt) -> None:
+    def _leave_attempt_behind(self) -> None:
         self._forming_since = self._now
         self._network.clear()
         self._view.forget()
         self._examinations.end_round()
-        self._has_turned |= bool(attempt.starter)
 
     def _conclude(self, attempt: Attempt, record: AttemptRecord, outcome: Outcome) -> None:
         if record.ended == "succeeded" and (apart := roster.not_distributed(attempt.members)):
             self.membership.warn(apart)
         faulty = self._examinations.faulty_in(attempt)
         if record.ended == "failed":
-            outcome = self._examinations.revise(outcome, attempt)
+            outcome = self._examinations.revise(outcome, attempt).with_unsaved(attempt.cut_short)
             ended: Ending = "node-lost" if faulty and self._topology.resizable else "failed"
             record = replace(record, ended=ended, cause=outcome.cause, faulty_gpus=self._examinations.gpus_of(faulty))
         budget, used = self._settings.max_restarts, self.membership.memory.restarts

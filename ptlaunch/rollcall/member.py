@@ -139,9 +139,6 @@ class Member:
                 self._stop(message)
             case m.Ended():
                 self._attempt_ended(message)
-            case m.Turned() if self.state in _UNDER_THE_LEAD:
-                self._emit(events.TurnedToOncePerNode(message.starter))
-                self._move(Trigger.ATTEMPT_OVER)
             case m.Verdict():
                 self._judged(message.outcome)
             case m.Check() | m.Examine() | m.Survey() | m.View() | m.PaceNews() | m.TakeProfile() | m.ProfileView():
@@ -206,7 +203,7 @@ class Member:
         if self._move(Trigger.STOP):
             self._emit(events.StopOrdered(stop.why))
         self._current.stop = stop
-        self.orders.append(o.StopWorkers(signal.SIGTERM, stop.grace))
+        self.orders.append(o.StopWorkers(signal.SIGTERM, stop.grace, stop.after_a_failure))
 
     def _attempt_ended(self, ended: m.Ended) -> None:
         record = ended.record
@@ -359,20 +356,13 @@ class Member:
         loss = memory.when_last_heard(node_lost(self.lead.host, 0, why), self._leads_memory_use)
         attempt.ending_alone = attempt.verdict_so_far or loss
         goes_on = self._record_alone(attempt.ending_alone) is not Sequel.END
-        grace = self._grace_without_lead(goes_on, may_be_a_split)
-        if grace is not None:
-            self.orders.append(o.StopWorkers(signal.SIGTERM, grace))
+        # Beyond a split the job may be about to go on, and two halves must never both write checkpoints.
+        must_not_write = goes_on and may_be_a_split and self.state is not State.LEAVING
+        grace = 0 if must_not_write else self._settings.shutdown_timeout
+        self.orders.append(o.StopWorkers(signal.SIGTERM, grace, after_a_failure=True))
         self._move(Trigger.LEAD_LOST if goes_on else Trigger.NO_RESTART)
         self._redial()  # the next lead must hear of this attempt
         self.workers_changed(attempt.workers, self._now)
-
-    def _grace_without_lead(self, goes_on: bool, may_be_a_split: bool) -> float | None:
-        """None if the workers keep the time that they were given."""
-        will_exit = not goes_on or self.state is State.LEAVING
-        if will_exit:
-            return self._settings.failure_grace if self.state is State.RUNNING else None
-        # Beyond a split the job may be about to go on, and two halves must never both write checkpoints.
-        return 0 if may_be_a_split else self._settings.failure_grace
 
     def _record_alone(self, outcome: Outcome) -> Sequel:
         """Does what the lead would have done at the end of the attempt, unless it already has."""
@@ -445,7 +435,7 @@ class Member:
             if self._current.verdict_so_far:
                 return self._current.verdict_so_far.with_unsaved(self._report().unsaved)
             if self._signal is None and self._current.ending_alone:
-                return self._current.ending_alone
+                return self._current.ending_alone.with_unsaved(self._report().unsaved)
         return self._own_termination()
 
     # Reports and events

@@ -30,6 +30,9 @@ class Membership:
         self.verdict: Outcome | None = None
         self.memory = replace(own.memory, lead=own.instance)
         self.warnings: deque[Finding] = deque(maxlen=16)
+        """The latest, for `status`."""
+        self._told: set[int] = set()
+        """The hash of every warning so far."""
         self.refusals: deque[Finding] = deque(maxlen=3)
         self._tell_latecomers_until = 0.0
         self._timeouts_seen: set[m.Timeouts | None] = set()
@@ -170,14 +173,6 @@ class Membership:
                 self._drop(member, "its connection closed")
         self._absorb_past()
 
-    def call_off(self, attempt: Attempt) -> None:
-        self.attempt = None
-        self._outbox.tell(attempt.members, m.Turned(attempt.starter))
-        for member in attempt.members:
-            if member.link is None:
-                self._drop(member, "its connection closed")
-        self._absorb_past()
-
     def decide(self, outcome: Outcome) -> None:
         self.verdict = outcome
         self._inform([*self._members.values(), *self._contenders.values()], outcome)
@@ -211,7 +206,8 @@ class Membership:
         return self._topology.resizable or has_a_spare or has_begun or self._settings.max_restarts > 0
 
     def warn(self, finding: Finding) -> None:
-        if finding.as_warning() not in self.warnings:
+        if hash(finding.as_warning()) not in self._told:
+            self._told.add(hash(finding.as_warning()))
             self.warnings.append(finding.as_warning())
             self._outbox.tell(self._members.values(), m.Notice(finding.as_warning()))
 

@@ -75,11 +75,11 @@ class Report:
     long_waits: int = 0
     """How often its ranks have stood still for half of NCCL's time-out."""
     unsaved: tuple[Finding, ...] = ()
-    """Its ranks that raised or crashed after they were told to stop."""
+    """Its ranks that it has killed, or that raised or crashed after they were told to stop."""
     unkillable: Finding | None = None
     """A process of its last attempt outlasts SIGKILL, so it cannot start another."""
-    starter: str = ""
-    """What its command, which ran once per worker, was seen to start ranks with. It has stopped it."""
+    nested_launcher: Failure | None = None
+    """Each of its workers has begun a launcher of its own. That fails the attempt if it holds for every node."""
     joined: Joined | None = None
     """Once it is done, if it is sure that its ranks were not in a world of the whole job."""
     exiting: bool = False
@@ -106,7 +106,7 @@ _news_in = operator.attrgetter(
     "long_waits",
     "unsaved",
     "unkillable",
-    "starter",
+    "nested_launcher",
     "warnings",
     "is_importing",
 )
@@ -171,8 +171,6 @@ class Join:
     report: Report = field(default_factory=Report)
     timeouts: Timeouts | None = None
     marks: tuple[Claim, ...] = ()
-    can_turn: bool = False
-    """It can be sent `Turned`."""
     command: tuple[Word, ...] = ()
     examines: bool = False
     """It has GPUs or health checks, and can be sent `Examine`."""
@@ -299,6 +297,8 @@ class Stop:
     why: str
     outcome: Outcome | None = None
     """The verdict so far, for a member that then loses the lead."""
+    after_a_failure: bool = False
+    """A rank or a node is gone, so a collective that needs it will never end."""
 
 
 @dataclass(frozen=True)
@@ -309,13 +309,6 @@ class Ended:
     """If not, the verdict follows."""
     sequel: str = ""
     """What happens next, in words."""
-
-
-@dataclass(frozen=True)
-class Turned:
-    """The attempt is called off, and does not count. It starts again with the command once per node."""
-
-    starter: str
 
 
 @dataclass(frozen=True)
@@ -399,5 +392,5 @@ class ProfileView:
 AboutPace = PaceNews | TakeProfile | ProfileView
 FromMember = Join | Report | Checked | Examined | Ask | Answer | Paced | AskTime | AskProfile | Profiled
 FromLead = (
-    Welcome | Beat | Waiting | Notice | Check | Examine | Start | Stop | Ended | Turned | Verdict | Survey | View
+    Welcome | Beat | Waiting | Notice | Check | Examine | Start | Stop | Ended | Verdict | Survey | View
 ) | AboutPace

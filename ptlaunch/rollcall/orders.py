@@ -27,6 +27,7 @@ class StopWorkers:
 
     signal: int
     grace: float
+    after_a_failure: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class OwnAttempt:
         if workers.report.state == "done":
             return Wait(Awaited.OTHERS_TO_FINISH)
         if workers.report.state == "stopped" or (workers.have_started and not workers.alive):
-            return Wait(Awaited.OTHERS_TO_STOP)
+            return Wait(Awaited.OTHERS_TO_STOP) if self.seat.nnodes > 1 else None
         if not workers.have_started:
             return Wait(Awaited.TORCHRUN)
         return Wait(Awaited.RANKS_TO_END, ranks=workers.alive) if is_stopping else None

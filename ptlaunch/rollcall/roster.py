@@ -196,7 +196,11 @@ def not_distributed(members: Sequence[MemberRecord]) -> Finding | None:
     if None in reports:
         return None
     largest = max(joined.largest for joined in reports if joined)
-    if largest:
+    if any(joined and joined.ran_once for joined in reports):
+        message = "the command ended well, but trained in one process on each node, where more ranks were planned"
+        evidence = "it ran once per node, since its text has a launcher, but it began none"
+        hint = "add --per-worker to use every GPU, or --per-node if this is meant"
+    elif largest:
         message = "the ranks ended well, but were not one job: they trained in separate worlds"
         evidence = f"the largest world that a rank joined had {phrases.counted(largest, 'rank')}"
         hint = "let the script take its rank, size and address from the environment, or run it on one node"

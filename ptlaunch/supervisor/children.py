@@ -35,6 +35,7 @@ class Children:
         self._shielded = (*_SHIELDED, *also_shielded)
         self.adopts_orphans = kernel.adopt_orphans()
         self._descriptor_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._inherited = _inherited_descriptors()
         self._watched: dict[int, OnExit] = {}
         self._parent_thread: LastingThread | None = None
         self._loop = asyncio.get_running_loop()
@@ -94,7 +95,7 @@ class Children:
                 stdout=stdout,
                 stderr=stderr,
                 env=launch.env,
-                pass_fds=keep,
+                pass_fds=(*keep, *self._inherited),
                 start_new_session=True,
                 preexec_fn=prepare,
             )
@@ -112,6 +113,17 @@ class Children:
         for pid, status in reaper.reap():
             if on_exit := self._watched.pop(pid, None):
                 self._loop.call_soon(on_exit, status)
+
+
+def _inherited_descriptors() -> list[int]:
+    """Those that this process was given beside its streams, as by `<(...)`. Python opens its own as not inheritable."""
+    found = []
+    with contextlib.suppress(OSError):
+        for number in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):  # the listing's own
+                if number > 2 and os.get_inheritable(number):
+                    found.append(number)
+    return found
 
 
 def send_signal(pid: int, number: int, group: bool = False) -> None:

@@ -1,18 +1,13 @@
-"""Finds the job's processes among this one's descendants, and ends them."""
+"""Finds the job's processes among this one's descendants."""
 
-import asyncio
 import contextlib
 import os
-import signal
 from collections.abc import Collection
 
 import psutil
 
 from ptlaunch.model.plan import RUN_DIR_VARIABLE
 from ptlaunch.supervisor import kernel
-
-_STEPS = ((0, 0.2), (signal.SIGTERM, 1.0), (signal.SIGKILL, 2.0))
-"""A `tee` at the end of a wrapper's pipe needs a moment to write its last lines."""
 
 
 class Leftovers:
@@ -34,22 +29,11 @@ class Leftovers:
                     found.append(process)
         return found
 
-    async def sweep(self) -> list[str]:
-        """Asks ever less kindly. Gives those that did not end by themselves."""
-        loop = asyncio.get_running_loop()
-        signalled: dict[int, str] = {}
-        for number, patience in _STEPS:
-            deadline = loop.time() + patience
-            left = self.find()
-            for process in left if number else ():
-                signalled[process.pid] = describe(process)
-                send(process, number)
-            while left and loop.time() < deadline:
-                await asyncio.sleep(0.01)
-                left = self.find()
-            if not left:
-                break
-        return list(signalled.values())
+    def is_detached(self, process: psutil.Process) -> bool:
+        """True if it has left the sessions of the ranks."""
+        with contextlib.suppress(OSError):
+            return os.getsid(process.pid) not in self._sessions
+        return False
 
     def _is_the_jobs(self, process: psutil.Process) -> bool:
         session = os.getsid(process.pid)

@@ -1,4 +1,4 @@
-"""Copies a worker's standard error to where it would have gone, in whole lines, and keeps its end.
+"""Copies a worker's standard error to the pipe or socket that it would have gone to, in whole lines, and keeps its end.
 
 It runs in the stand-in, so output flows whatever the launcher does. Like the stand-in it imports almost nothing.
 """
@@ -7,7 +7,6 @@ import _thread
 import fcntl
 import os
 import select
-import stat
 import time
 
 TAIL_BYTES = 2**18
@@ -24,7 +23,6 @@ class Relay:
 
     def __init__(self, destination: int) -> None:
         self._destination = destination
-        self.is_to_a_file = stat.S_ISREG(os.fstat(destination).st_mode)
         self._source, self.inlet = os.pipe()
         os.set_blocking(self._source, False)
         self._bell, self._bell_pull = os.pipe()
@@ -109,10 +107,7 @@ class Relay:
 
     def _deliver(self, data: bytes) -> None:
         try:
-            if self.is_to_a_file:  # each write lands whole
-                self._write(data)
-            else:
-                self._write_in_turn(data)
+            self._write_in_turn(data)
         except ConnectionError:
             self._pass_on_the_broken_pipe()
         except OSError:  # a full log must not end the job

@@ -2,8 +2,8 @@
 
 It hands its command, environment, streams and CPU affinity to the launcher, which starts the worker as its own child.
 The launcher so learns each exit status first hand, and alone decides who gets which signal. The worker's standard
-error passes through here, so that its last words are known. If the launcher vanishes, this process kills the worker's
-process group, and the ranks that the worker has started.
+error passes through here, so that its last words are known, unless it is a file, which is read back. If the launcher
+vanishes, this process kills the worker's process group, and the ranks that the worker has started.
 
 It runs with `-I -S` and imports almost nothing, since every worker waits for it and it stays for the whole attempt.
 """
@@ -12,12 +12,14 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal
 import os
+import stat
 import sys
 import time
 
 if __name__ == "__main__":  # there is no package, and -I leaves this folder off the path
     sys.path.append(os.path.dirname(__file__))
-    from relay import Relay  # type: ignore[import-not-found]
+    from log_file import LogFile  # type: ignore[import-not-found]
+    from relay import TAIL_BYTES, Relay  # type: ignore[import-not-found]
 
 GOT_SIGTERM = b"T"
 STILL_WRITING = b"P"
@@ -33,13 +35,13 @@ _FOR_STRAGGLERS = 1.0
 _WITHOUT_A_LAUNCHER = 2.0
 
 
-def _streams() -> "tuple[list[int], Relay | None]":
-    """For the worker. A terminal stays as it is, and two streams that share a file share the pipe, for their order."""
+def _streams() -> "tuple[list[int], Relay | LogFile | None]":
+    """For the worker. A terminal or a file stays as it is. Two streams that share a pipe still do, for their order."""
     if os.isatty(2):
         return [0, 1, 2], None
+    if stat.S_ISREG(os.fstat(2).st_mode):
+        return [0, 1, 2], LogFile(2, TAIL_BYTES)
     relay = Relay(2)
-    if relay.is_to_a_file:
-        os.environ["_PTLAUNCH_LOG_PIPE"] = str(os.fstat(relay.inlet).st_ino)
     is_shared = os.fstat(1)[1:3] == os.fstat(2)[1:3]  # the inode and the device
     return [0, relay.inlet if is_shared else 1, relay.inlet], relay
 
@@ -65,11 +67,13 @@ def _say(line: _socket.socket, data: bytes) -> bool:
     return True
 
 
-def _send_tail(line: _socket.socket, relay: "Relay | None") -> None:
-    tail = relay.tail() if relay else b""
-    deadline = time.monotonic() + _FLUSH_BEFORE_TAIL
-    while relay and not relay.is_flushed and time.monotonic() < deadline:
-        time.sleep(_POLL)
+def _send_tail(line: _socket.socket, log: "Relay | LogFile | None", end: int) -> None:
+    tail = log.tail(end) if isinstance(log, LogFile) else b""
+    if isinstance(log, Relay):
+        tail = log.tail()
+        deadline = time.monotonic() + _FLUSH_BEFORE_TAIL
+        while not log.is_flushed and time.monotonic() < deadline:
+            time.sleep(_POLL)
     _say(line, TAIL_FOLLOWS + len(tail).to_bytes(4, "big") + tail)
 
 
@@ -87,7 +91,7 @@ def _finish(line: _socket.socket, relay: "Relay") -> None:
         written = relay.written
 
 
-def _obey(line: _socket.socket, relay: "Relay | None", guarded: set[int]) -> int | None:
+def _obey(line: _socket.socket, log: "Relay | LogFile | None", guarded: set[int]) -> int | None:
     """The code to exit with, or None if the launcher has gone."""
     _signal.signal(_signal.SIGTERM, lambda *_: _say(line, GOT_SIGTERM))
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGTERM])
@@ -98,7 +102,7 @@ def _obey(line: _socket.socket, relay: "Relay | None", guarded: set[int]) -> int
             if word == b"exit":
                 return int(number)
             if word == b"tail":
-                _send_tail(line, relay)
+                _send_tail(line, log, int(number))
             elif word == b"gone":
                 guarded.discard(int(number))
             else:  # a negative number is a process group
@@ -127,14 +131,15 @@ def main() -> None:
     if "_PTLAUNCH_RUN_DIR" not in os.environ:  # the command was copied from `ptlaunch plan`
         os.execvp(sys.argv[1], sys.argv[1:])
     _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTERM])  # for good, in the relay's thread
-    streams, relay = _streams()
+    streams, log = _streams()
+    relay = log if isinstance(log, Relay) else None
     line = _socket.socket(_socket.AF_UNIX)
     guarded: set[int] = set()
     try:
         _hand_over(line, streams)
         if relay:
             os.close(relay.inlet)
-        exit_code = _obey(line, relay, guarded)
+        exit_code = _obey(line, log, guarded)
     except OSError:
         exit_code = None
     try:

@@ -24,7 +24,8 @@ class StandIn:
         self._loop = asyncio.get_running_loop()
         self.launch = launch
         self.pid = pid
-        self.streams_closed = asyncio.Event()
+        self.stderr_inode = os.fstat(launch.streams[2]).st_ino if launch.streams[2:] else None
+        self.is_dealt_with = asyncio.Event()
         self.has_gone = asyncio.Event()
         self.wrote_at = 0.0
         """When its reader last took some of the output that was left at the end."""
@@ -41,11 +42,11 @@ class StandIn:
         self._say(f"pid {pid}")
         self._listen()
 
-    async def tail(self) -> bytes:
-        """The end of the worker's standard error. It is empty if that is a terminal."""
+    async def tail(self, end: int = 0) -> bytes:
+        """The end of the worker's standard error, or in a file what comes before `end`. A terminal has none."""
         if not self.has_gone.is_set():
             self._has_answered.clear()
-            self._say("tail 0")
+            self._say(f"tail {end}")
             with contextlib.suppress(asyncio.TimeoutError):
                 await within(self._has_answered.wait(), _LONGEST_ANSWER)
         tail, self._tail = self._tail, b""
@@ -61,7 +62,11 @@ class StandIn:
     def close_streams(self) -> None:
         for stream in self.launch.streams:
             os.close(stream)
-        self.streams_closed.set()
+        self.is_dealt_with.set()
+
+    def set_aside(self) -> None:
+        """For one whose worker starts later, if at all."""
+        self.is_dealt_with.set()
 
     def dismiss(self) -> None:
         """For one that comes when its attempt is already over."""
@@ -161,7 +166,7 @@ class Listener:
         async with self._turn:  # so that the launcher holds the streams of only one at a time
             if stand_in := await self._read_order(line):
                 self._on_arrival(stand_in)
-                await stand_in.streams_closed.wait()
+                await stand_in.is_dealt_with.wait()
 
     async def _read_order(self, line: socket.socket) -> StandIn | None:
         streams: list[int] = []

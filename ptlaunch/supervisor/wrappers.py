@@ -27,6 +27,14 @@ def pythons_under(pid: int) -> list[int]:
     return found
 
 
+def runs_python(pid: int) -> bool:
+    """True if this process or one of its descendants is an interpreter."""
+    with contextlib.suppress(psutil.Error):
+        family = [process := psutil.Process(pid), *process.children(recursive=True)]
+        return any(os.path.basename(member.exe()).startswith("python") for member in family)
+    return False
+
+
 def shells_above(pids: Sequence[int], worker: int) -> list[int]:
     """Those between these processes and the worker, the worker included, innermost first."""
     found = []

@@ -3,10 +3,7 @@
 Whatever started them is held meanwhile. A launcher answers a signal, or the end of one rank, by killing the rest.
 """
 
-import contextlib
 import signal
-
-import psutil
 
 from ptlaunch.host import processes
 from ptlaunch.probe.parking import PARK_SIGNAL
@@ -22,13 +19,13 @@ class AdoptedStop:
         pids = {rank.pid for rank in self._ranks}
         above = (pid for rank in self._ranks for pid in _above(rank.pid, adoption.worker.pid))
         self._starters = [pid for pid in dict.fromkeys(above) if pid not in pids]
-        self._torchruns = {rank.python.hello.parent for rank in self._ranks if rank.python.hello.of_torchrun}
+        self._torchruns = {rank.python.parent for rank in self._ranks if rank.python.hello.of_torchrun}
         self._held: set[int] = set()
 
     @property
     def is_the_scripts_affair(self) -> bool:
         """A script that spawned the ranks and handles the signal has a way of its own to tell them."""
-        scripts = [pid for pid in self._starters if self._adoption.interpreter(pid) and not self._is_a_launcher(pid)]
+        scripts = [pid for pid in self._starters if processes.is_python(pid) and not self._is_a_launcher(pid)]
         has_a_default_handler = self._number == signal.SIGINT
         return not has_a_default_handler and any(processes.catches(pid, self._number) for pid in scripts)
 
@@ -38,10 +35,10 @@ class AdoptedStop:
                 self._park(pid)
             else:
                 self._hold([pid])
-        self._adoption.worker.signalled = True
+        self._adoption.worker.note_signal()
         for rank in self._ranks:
             if not rank.leaving:  # it keeps its own exit status, which may be the cause
-                rank.signalled = True
+                rank.note_signal()
                 send_signal(rank.pid, self._number)
                 send_signal(rank.pid, signal.SIGCONT)
 
@@ -79,8 +76,5 @@ class AdoptedStop:
 
 def _above(pid: int, command: int) -> list[int]:
     """The processes between it and the command, the command included, innermost first."""
-    with contextlib.suppress(psutil.Error):
-        line = [parent.pid for parent in psutil.Process(pid).parents()]
-        if command in line:
-            return line[: line.index(command) + 1]
-    return []
+    line = processes.ancestors_of(pid)
+    return line[: line.index(command) + 1] if command in line else []

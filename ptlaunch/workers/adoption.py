@@ -22,20 +22,17 @@ class AdoptedRank(Rank):
         self.python = python
         self.pid = python.pid
         self.local_rank = python.hello.given.local_rank
-        self.started_by = python.started_by
         self.ended_at: float | None = None
         self.has_vanished = False
         """It ended with no word, and its parent took its exit status. `status` is then only a guess."""
+        self.was_seen_to = False
+        """The script that spawned it has ended with no exception, so it has dealt with any failure."""
         self._follow(python)
 
     @property
     def troubled_at(self) -> float:
         """When it began to end."""
         return self.exiting_since or self.ended_at or self._clock()
-
-    def ran_beside(self, ended: "AdoptedRank") -> bool:
-        """Whether it is of the same launch. A launcher may have started its ranks again."""
-        return self.started_by == ended.started_by and self.python.connected_at < ended.troubled_at
 
     def take(self, update: Update) -> None:
         self._take_last_words(self.python, update)
@@ -50,16 +47,20 @@ class AdoptedRank(Rank):
             self.end(end.status)
 
     def end(self, status: int | None) -> None:
+        """`status` is None if its parent took it first. It then counts as having failed only if it raised."""
         self.has_vanished = status is None and self.exiting_since is None
-        if status is None:
-            status = -signal.SIGKILL if self.has_vanished else self._status_by_its_words()
+        if status is None and self.has_vanished:
+            status = -signal.SIGKILL
+        elif status is None:
+            status = exits.FAILED if self.raised else exits.OK
         self.ended_at = self._clock()
         self.ended(status)
 
-    def _status_by_its_words(self) -> int:
-        if self.raised:
-            return exits.FAILED
-        return self.exit_call.code if self.exit_call else exits.OK
+    def learn_status(self, status: int) -> None:
+        """From the parent that took it."""
+        if not self.alive and self.killed_at is None:
+            self.has_vanished = False
+            self.status = status
 
     def kill(self) -> None:
         if self.alive and self.killed_at is None:
@@ -78,6 +79,8 @@ class Adoption:
         self.ranks: list[AdoptedRank] = []
         self._unplaced: list[Interpreter] = []
         """They may yet turn out to be ranks."""
+        self._told_statuses: dict[int, int] = {}
+        """Those that the ranks' parents have taken, by the id under which a parent knows its rank."""
 
     @property
     def living(self) -> list[AdoptedRank]:
@@ -88,23 +91,6 @@ class Adoption:
         """The command's own process is left to its worker."""
         return [rank for rank in self.living if rank.killed_at is None and rank.pid != self.worker.pid]
 
-    def in_their_launchers_way(self, after_a_failure: float, after_raising: float) -> list[AdoptedRank]:
-        """A launcher waits for a rank that has raised. When one has failed, it signals and waits for the others."""
-        now = self._clock()
-        failed = [rank for rank in self.ranks if self._has_failed_its_launch(rank, now - after_a_failure)]
-        return [
-            rank
-            for rank in self.killable
-            if (rank.raised and now >= rank.troubled_at + after_raising) or any(map(rank.ran_beside, failed))
-        ]
-
-    def _has_failed_its_launch(self, rank: AdoptedRank, by: float) -> bool:
-        """Under a wrapper for each rank, the launcher sees only the wrapper, which may go on."""
-        if not rank.status or rank.has_vanished or (rank.ended_at or by) > by:
-            return False
-        launcher = self.interpreter(rank.started_by)
-        return launcher is not None and launcher.starts_ranks
-
     def interpreter(self, pid: int | None) -> Interpreter | None:
         return next((python for python in self.worker.interpreters if python.pid == pid), None)
 
@@ -113,7 +99,7 @@ class Adoption:
 
     def connected(self, python: Interpreter) -> None:
         self._check_for_ends()
-        parent = self.interpreter(python.hello.parent)
+        parent = self.interpreter(python.parent)
         if not self.living and (
             python.hello.launcher or not python.is_child
         ):  # the script has gone on to its next step
@@ -121,18 +107,22 @@ class Adoption:
         if (number := self._given_rank(python, parent)) is not None:
             self._keep(lambda rank: rank.alive or _are_siblings(rank.python, python, rank.rank != number))
             self._adopt(python, number, python.hello.given.world_size)
-        elif (owner := self.rank_of(parent)) and (python.hello.is_loader or owner.sample.groups):
+        elif (owner := self._rank_above(python)) and (python.hello.is_loader or owner.sample.groups):
             owner.children.append(python)
         elif not python.hello.is_loader:
             self._unplaced.append(python)
 
     def take(self, python: Interpreter, update: Update) -> None:
-        if python in self._unplaced and (place := self._own_place(python)):
+        if python in self._unplaced and (place := _place_in_a_world(python)):
             self._unplaced.remove(python)
             self._keep(lambda rank: rank.ended_at is None or rank.ended_at > python.connected_at)
             self._adopt(python, *place)
         if rank := self.rank_of(python):
             rank.take(update)
+        self._told_statuses |= {child.own_pid: child.status for child in update.children}
+        for rank in self.ranks:
+            if update.exiting and rank.python.parent == python.pid:
+                rank.was_seen_to = not (update.raised or python.hello.launcher)
 
     def disconnected(self, python: Interpreter) -> None:
         for listed in (self._unplaced, *(rank.children for rank in self.ranks)):
@@ -142,6 +132,10 @@ class Adoption:
 
     def command_ended(self, status: int) -> None:
         """The command's own process may be a rank, as Lightning's first is."""
+        self._check_for_ends()
+        for rank in self.ranks:
+            if rank.python.hello.own_pid in self._told_statuses:
+                rank.learn_status(self._told_statuses[rank.python.hello.own_pid])
         for rank in self.living:
             if rank.pid == self.worker.pid:
                 rank.end(status)
@@ -154,6 +148,9 @@ class Adoption:
         for rank in self.living:
             rank.python.poll()
             rank.progress.tick(self._clock())
+
+    def _rank_above(self, python: Interpreter) -> AdoptedRank | None:
+        return next((rank for pid in python.ancestors for rank in self.living if rank.pid == pid), None)
 
     def _check_for_ends(self) -> None:
         for rank in self.living:
@@ -184,29 +181,22 @@ class Adoption:
     def _given_rank(self, python: Interpreter, parent: Interpreter | None) -> int | None:
         """The rank that a launcher has started it as, which is known before it has imported anything."""
         hello, given = python.hello, python.hello.given
-        if hello.launcher or given.local_rank is None or given.rank is None or parent is None:
+        if hello.launcher or given.local_rank is None:
             return None
-        if hello.of_torchrun or parent.hello.launcher:
+        if hello.of_torchrun or (parent and parent.hello.launcher):
             return given.rank
         # Lightning's first rank starts the others, and leaves RANK the node's.
-        is_a_copy = given.local_rank > 0 and parent.hello.given.local_rank is None and not parent.is_child
-        if not (is_a_copy and given.world_size and parent.world is None):
+        is_first = parent and parent.hello.given.local_rank is None and not parent.is_child and parent.world is None
+        if not (is_first and given.local_rank > 0 and given.world_size):
             return None
-        if given.rank != self._seat.node_rank:
+        if given.rank not in (None, self._seat.node_rank):
             return given.rank
-        return given.rank * (given.world_size // self._seat.nnodes) + given.local_rank
-
-    def _own_place(self, python: Interpreter) -> tuple[int, int | None] | None:
-        parent = self.interpreter(python.hello.parent)
-        may_be_inherited = python.hello.is_fork and parent is not None and parent.world is not None
-        if may_be_inherited and not (python.joining or python.progress.sample.groups or python.progress.sample.inits):
-            return None
-        return _place_in_a_world(python)
+        return (self._seat.node_rank or 0) * (given.world_size // self._seat.nnodes) + given.local_rank
 
 
 def _are_siblings(one: Interpreter, other: Interpreter, differ_in_rank: bool) -> bool:
     """Whether they are of one launch."""
-    return differ_in_rank and one.hello.parent == other.hello.parent
+    return differ_in_rank and one.parent == other.parent
 
 
 def _place_in_a_world(python: Interpreter) -> tuple[int, int | None] | None:

@@ -35,7 +35,7 @@ class Census:
             world = World(given.rank, given.world_size)
         self._has_trainers |= world is not None or (is_a_rank and uses_torch)
         if world and world.rank is not None:
-            launch = self._launches[python.hello.parent]
+            launch = self._launches[python.parent]
             launch.ranks.add(world.rank)
             launch.size = max(launch.size, world.size or world.rank + 1)
         self._is_unsure |= world is not None and world.rank is None

@@ -1,10 +1,15 @@
 """Leaves no process of an attempt behind, and names those that cannot be killed."""
 
 import asyncio
+import contextlib
+import math
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+
+import psutil
 
 from ptlaunch.diagnosis import spawning
+from ptlaunch.model import phrases
 from ptlaunch.model.events import Awaited, Found, LeftoversEnded, Wait
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import Seat
@@ -12,12 +17,18 @@ from ptlaunch.plan import torchrun
 from ptlaunch.report.narrator import Narrator
 from ptlaunch.supervisor import leftovers
 from ptlaunch.supervisor.children import send_signal
+from ptlaunch.supervisor.nonblocking import in_thread, within
+from ptlaunch.workers.ranks_here import RanksHere
 from ptlaunch.workers.services import Services
 from ptlaunch.workers.torchrun_process import TorchrunProcess
 from ptlaunch.workers.worker import UNKILLABLE_AFTER, Worker
 
 _FIRST_POLL = 0.01
 _LAST_POLL = 0.5
+_A_MOMENT = 0.2
+"""A `tee` at the end of a wrapper's pipe needs it to write its last lines."""
+_LEAST_GRACE = 1.0
+_SLOWEST_DISK = 5.0
 
 
 class CleanUp:
@@ -26,13 +37,16 @@ class CleanUp:
         services: Services,
         seat: Seat,
         workers: Sequence[Worker],
+        ranks: RanksHere,
         torchrun_process: TorchrunProcess,
         on_change: Callable[[], None],
     ) -> None:
         self._services = services
         self._seat = seat
         self._workers = workers
+        self._ranks = ranks
         self._torchrun = torchrun_process
+        self._deadline = math.inf
         self._on_change = on_change
         self._clock = asyncio.get_running_loop().time
         self.unkillable: Finding | None = None
@@ -42,23 +56,64 @@ class CleanUp:
         if stuck := [worker for worker in self._workers if worker.is_unkillable]:
             self._name([f"rank {worker.rank} (process {worker.pid})" for worker in stuck], stuck[0].rank)
 
-    async def run(self) -> None:
+    def limit_wait(self, seconds: float) -> None:
+        """For a node that has been told to stop. What the workers leave then gets its SIGTERM at once."""
+        self._deadline = min(self._deadline, self._clock() + seconds)
+
+    async def run(self, job_is_over: bool) -> None:
         """For when the workers have been stopped. What they left running may still write, so the stand-ins go last."""
         plan = self._services.plan
         try:
             if not (torchrun.writes_logs(plan) or plan.launching.script_starts_ranks):
                 await self._torchrun.kill()
             left = self._leftovers()
-            ended = await left.sweep()
-            if ended and all(worker.status == 0 and not worker.signalled for worker in self._workers):
-                self._services.events.emit(LeftoversEnded(tuple(ended)))
+            was_any_signalled = await self._sweep(left, job_is_over)
             await self._services.log_reader.release([worker.stand_in for worker in self._workers])
             await self._end_torchrun()
-            await self._outwait(left, was_any_signalled=bool(ended))
+            await self._outwait(left, was_any_signalled)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await within(in_thread(self._services.log_folders.gather), _SLOWEST_DISK)
             self._services.probes.forget_all()
             await self._services.folder.clear()
         finally:
             self.has_done_all_it_can.set()
+
+    async def _sweep(self, left: leftovers.Leftovers, job_is_over: bool) -> bool:
+        """Each leftover has --shutdown-timeout before SIGKILL. True if any had to be signalled."""
+        timeout, began = self._services.plan.settings.shutdown_timeout, self._clock()
+        narrator = Narrator(self._services.events, self._clock)
+        signalled_at: dict[psutil.Process, float] = {}
+        ended: list[str] = []
+        pause = _FIRST_POLL
+        while found := left.find():
+            now = self._clock()
+            for process in (process for process in found if process not in signalled_at):
+                if now >= began + (timeout if job_is_over and self._may_finish(left, process) else _A_MOMENT):
+                    signalled_at[process] = now
+                    ended += [] if process.pid in self._ranks.loaders else [leftovers.describe(process)]
+                    leftovers.send(process, signal.SIGTERM)
+                    leftovers.send(process, signal.SIGCONT)
+            deadline = min(began + timeout, self._deadline)
+            if now >= deadline + 2 * _LEAST_GRACE or self._have_had_their_time(found, signalled_at, deadline):
+                break
+            narrator.follow(Wait(Awaited.LEFTOVERS, phrases.listing([leftovers.describe(one) for one in found])))
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _A_MOMENT / 4 if now < began + _LEAST_GRACE else _A_MOMENT)
+        if ended:
+            self._services.events.emit(LeftoversEnded(tuple(ended)))
+        return bool(signalled_at or found)
+
+    def _may_finish(self, left: leftovers.Leftovers, process: psutil.Process) -> bool:
+        """True for what torchrun would leave running, such as an upload. It gets no signal until its time is up."""
+        if self._deadline < math.inf or process.pid in self._ranks.loaders:
+            return False
+        return left.is_detached(process) or all(w.status == 0 and not w.signalled for w in self._workers)
+
+    def _have_had_their_time(
+        self, found: Collection[psutil.Process], signalled_at: dict[psutil.Process, float], deadline: float
+    ) -> bool:
+        now = self._clock()
+        return now >= deadline and all(now >= signalled_at.get(process, now) + _LEAST_GRACE for process in found)
 
     async def _end_torchrun(self) -> None:
         if torchrun.writes_logs(self._services.plan):
@@ -73,8 +128,9 @@ class CleanUp:
         if not spawner.children.adopts_orphans:  # so they are no longer descendants
             for session in sessions:
                 send_signal(session, signal.SIGKILL, group=True)
+        sessions += (rank.pid for rank in self._ranks.adopted)
         spared = [self._torchrun.pid, *(worker.stand_in.pid for worker in self._workers)]
-        spared += self._services.log_reader.writers
+        spared += (*self._services.log_reader.writers, *self._ranks.first_copy.stand_ins)
         of_the_template = spawner.template.pid if spawner.template else None
         return leftovers.Leftovers(sessions, self._services.folder.path, spared, of_the_template)
 

@@ -12,6 +12,7 @@ from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import Plan
 from ptlaunch.model.ranks import Failure
 from ptlaunch.workers.adoption import AdoptedRank
+from ptlaunch.workers.contradictions import Contradictions
 from ptlaunch.workers.rank import Rank
 from ptlaunch.workers.worker import Worker
 
@@ -22,7 +23,8 @@ _TORCHRUN = None
 
 
 class Failures:
-    def __init__(self, plan: Plan, events: Events) -> None:
+    def __init__(self, plan: Plan, events: Events, contradictions: Contradictions) -> None:
+        self._contradictions = contradictions
         self._plan = plan
         self._events = events
         self._host = plan.host.hostname
@@ -30,13 +32,14 @@ class Failures:
         self._hidden: dict[int, Failure] = {}
         self._oom_kills_before = cgroups.memory_state().oom_kills or 0
         self.unsaved: list[Finding] = []
-        """Of the ranks that failed after they were told to stop."""
+        """Of the ranks that were killed, or that failed after they were told to stop."""
 
     def __bool__(self) -> bool:
-        return bool(self._by_rank)
+        return bool(self.all())
 
     def all(self) -> tuple[Failure, ...]:
-        return tuple(self._by_rank.values())
+        lone_rank = self._contradictions.lone_rank
+        return (lone_rank,) if lone_rank else tuple(self._by_rank.values())
 
     def hidden(self) -> tuple[Failure, ...]:
         return tuple(self._hidden.values())
@@ -47,10 +50,7 @@ class Failures:
 
     @property
     def forbid_a_restart_here(self) -> bool:
-        return any(f.outcome.is_final or f.outcome.is_a_node_fault for f in self._by_rank.values())
-
-    def is_symptom(self, worker: Worker) -> bool:
-        return worker.rank in self._by_rank and self._by_rank[worker.rank].weight == "symptom"
+        return any(f.outcome.is_final or f.outcome.is_a_node_fault for f in self.all())
 
     def exited(
         self, worker: Worker, status: int, is_stopping: bool, adopted: Sequence[AdoptedRank], was_held: bool
@@ -66,7 +66,7 @@ class Failures:
             self._overhear(adopted or (worker,))
         elif status:
             self.failed(worker, status, adopted)
-        else:
+        elif not (adopted and all(rank.was_seen_to for rank in adopted)):
             self._keep_hidden(worker, adopted)
             if not is_stopping:
                 self._warn_of_hidden(worker, adopted)
@@ -92,7 +92,8 @@ class Failures:
 
     def failed(self, worker: Worker, status: int, adopted: Sequence[AdoptedRank]) -> None:
         if not self._take_adopted(worker, status, adopted):
-            self._record(worker, self._explain(worker, status))
+            contradiction = self._contradictions.explain(worker, worker.raised) if worker.raised else None
+            self._record(worker, contradiction or self._explain(worker, status))
 
     def _overhear(self, stopped: Sequence[Rank]) -> None:
         for rank in stopped:
@@ -102,7 +103,7 @@ class Failures:
 
     def _record(self, rank: Rank, failure: Failure) -> None:
         self._by_rank[rank.rank] = failure
-        if failure.weight == "symptom" and (rank.raised or rank.exit_call):
+        if failure.weight == "symptom" and (rank.raised or rank.last_words.exception):
             rank.progress.raised_for_want_of_a_peer()
 
     def _take_adopted(self, worker: Worker, status: int, adopted: Sequence[AdoptedRank]) -> bool:
@@ -117,7 +118,7 @@ class Failures:
     ) -> Iterator[tuple[AdoptedRank, Failure]]:
         """Those that failed by themselves, in the order in which they did."""
         has_failed = False
-        for rank in sorted(adopted, key=lambda rank: rank.troubled_at):
+        for rank in sorted(adopted, key=lambda rank: (_was_told_to_stop(rank), rank.troubled_at)):
             was_stopped = rank.signalled or (rank.pid == worker.pid and worker.signalled)
             own_status = _own_status(rank, worker)
             if was_stopped or own_status == exits.OK:
@@ -143,15 +144,6 @@ class Failures:
         kills = self._new_oom_kills(cgroups.memory_state().oom_kills)
         self._by_rank[_TORCHRUN] = deaths.torchrun_ended(status, node_rank, self._host, started_workers, kills)
 
-    def nested(self, workers: list[Worker], is_alone: bool) -> None:
-        """These have launchers inside. With one worker on the node that may well work, so it is only a warning."""
-        view, is_asked_for = workers[0].view(), self._plan.settings.per_worker
-        failure = deaths.nested_launcher(view)
-        if len(workers) > 1 and not is_asked_for:
-            self._by_rank.setdefault(view.rank, failure)
-        elif is_alone and not is_asked_for and view.world_size > 1 and failure.outcome.cause:
-            self._events.emit(Found(failure.outcome.cause.as_warning(), once=True))
-
     def _exited_after_signal(self, worker: Rank, status: int) -> None:
         """An exit code, or death by the signal itself, is an answer to it. An exception or a crash is a failure."""
         raised = worker.raised and not worker.raised.type.endswith(_ANSWERS_TO_A_SIGNAL)
@@ -167,7 +159,6 @@ class Failures:
             return deaths.vanished(view)
         if crash and status:
             status = crash.true_status(status)
-        may_nest = self._plan.launching.script_starts_ranks or self._plan.settings.per_worker
         death = deaths.Death(
             view=view,
             status=-signal.SIGKILL if status is None else status,
@@ -176,9 +167,7 @@ class Failures:
             memory=memory,
             new_oom_kills=self._new_oom_kills(memory.oom_kills),
             waited=worker.last_wait,
-            exit_call=worker.exit_call,
             wrapped=worker.is_wrapped,
-            nested=worker.nested and view.world_size > 1 and not may_nest,
             from_native_thread=not crash or crash.in_native_thread,
             timed_out=worker.progress.timed_out,
             words=worker.last_words,
@@ -189,6 +178,11 @@ class Failures:
         return (total or 0) - self._oom_kills_before
 
 
+def _was_told_to_stop(rank: AdoptedRank) -> bool:
+    """That follows another's failure, though the news of it may come first."""
+    return rank.status == -signal.SIGTERM and not rank.raised
+
+
 def _own_status(rank: AdoptedRank, worker: Worker) -> int | None:
     """How it failed by itself: 0 if it has not, and None if it has ended and nobody can say how."""
     if rank.raised and (rank.alive or rank.killed_at is not None or -(rank.status or 0) in _BY_ITS_LAUNCHER):
@@ -197,6 +191,4 @@ def _own_status(rank: AdoptedRank, worker: Worker) -> int | None:
         return exits.OK
     if not rank.has_vanished:
         return rank.status
-    if rank.crash and rank.crash.signal:
-        return -rank.crash.signal
-    return deaths.status_told_by_spawn(worker.raised) if worker.raised else None
+    return -rank.crash.signal if rank.crash and rank.crash.signal else None

@@ -4,43 +4,35 @@ import asyncio
 import math
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
-from ptlaunch.diagnosis import deaths
 from ptlaunch.host import processes
 from ptlaunch.model import exits
-from ptlaunch.model.events import RankKilled, SignalNotPassed
+from ptlaunch.model.events import RanOnce, SignalNotPassed
 from ptlaunch.model.plan import Seat
 from ptlaunch.net import dial
+from ptlaunch.plan import torchrun
 from ptlaunch.rollcall.messages import Report
 from ptlaunch.rollcall.orders import WorkersStatus
 from ptlaunch.supervisor.children import Launch, send_signal
 from ptlaunch.supervisor.standin_socket import StandIn
-from ptlaunch.workers.adopted_stop import AdoptedStop
-from ptlaunch.workers.adoption import AdoptedRank, Adoption
+from ptlaunch.supervisor.threads import start_thread
+from ptlaunch.workers.adoption import AdoptedRank
 from ptlaunch.workers.clean_up import CleanUp
 from ptlaunch.workers.failures import Failures
 from ptlaunch.workers.rank import Rank
 from ptlaunch.workers.ranks_here import RanksHere
 from ptlaunch.workers.services import Services
+from ptlaunch.workers.stopping import Stopping
 from ptlaunch.workers.torchrun_process import TorchrunProcess
 from ptlaunch.workers.work_meter import WorkMeter
 from ptlaunch.workers.worker import Worker
 
-_SLOW_EXIT = 3.0
-"""A worker that raised and has not exited by then (a thread that never ends, say) has failed all the same."""
 _LAST_WORDS = 0.2
 _LONGEST_SHORTAGE = 3.0
 _BEFORE_LEARNING = 10.0
 """From the first sign of training. Frameworks import much after they have joined the process group."""
-
-
-@dataclass
-class _Stop:
-    ordered_at: float
-    kill_at: float
-    is_graceful: bool = True
 
 
 class WorkerGroup:
@@ -52,15 +44,14 @@ class WorkerGroup:
         self._clock = asyncio.get_running_loop().time
         self.seat = seat
         self.workers: list[Worker] = []
-        self.ranks = RanksHere(services, seat, self.workers, self._probe_has_news, self._starts_own_ranks)
-        self.failures = Failures(self._plan, services.events)
+        self.ranks = RanksHere(services, seat, self.workers, self._probe_has_news, on_change, self._take_on)
+        self._contradictions = self.ranks.contradictions
+        self.failures = Failures(self._plan, services.events, self._contradictions)
+        self._stopping = Stopping(services, self.workers, self.ranks, self.failures)
         self.meter = WorkMeter(self._plan, services.tasks)
         self.torchrun = TorchrunProcess(services, seat, self._torchrun_exited, self._torchrun_not_started)
-        self.clean_up = CleanUp(services, seat, self.workers, self.torchrun, on_change)
-        self._expected = math.inf
-        self._stop: _Stop | None = None
-        self._adopted_stop: AdoptedStop | None = None
-        self._starter = ""
+        self.clean_up = CleanUp(services, seat, self.workers, self.ranks, self.torchrun, on_change)
+        self._is_cleared = False
         self._next_sample = self._clock()
         self._learn_at: float | None = None
         self._short_since: float | None = None
@@ -74,13 +65,12 @@ class WorkerGroup:
         waiting = [rank for rank in ranks if rank.waiting]
         collectives = [at for rank in ranks if (at := rank.progress.collective_at) is not None]
         failures_are_final = not self._torchrun_may_restart or self.torchrun.has_ended
-        may_tell_failures = failures_are_final and not self._starter
         state = self.state
         report = Report(
             attempt=self.seat.attempt,
             state=state,
-            failures=self.failures.all() if may_tell_failures else (),
-            hidden_failures=self.failures.hidden() if may_tell_failures else (),
+            failures=self.failures.all() if failures_are_final or self._contradictions.lone_rank else (),
+            hidden_failures=self.failures.hidden() if failures_are_final else (),
             still=now - max((rank.moved_at for rank in ranks), default=now),
             since_collective=now - max(collectives) if collectives else None,
             waiting=bool(waiting),
@@ -88,7 +78,7 @@ class WorkerGroup:
             long_waits=sum(rank.progress.long_waits for rank in ranks),
             unsaved=tuple(self.failures.unsaved),
             unkillable=self.clean_up.unkillable,
-            starter=self._starter,
+            nested_launcher=self._contradictions.nested_launcher,
             joined=self.ranks.joined() if state == "done" and self._launching.has_roll_call else None,
         )
         alive = [rank for rank in ranks if rank.alive] or [worker for worker in self.workers if worker.alive]
@@ -98,10 +88,19 @@ class WorkerGroup:
     def state(self) -> Literal["running", "done", "stopped"]:
         if self._stop and self._all_have_stopped():
             return "stopped"
-        finished = len(self.workers) >= self._expected and all(w.status == 0 and w.is_judged for w in self.workers)
+        finished = self._all_have_started and all(w.status == 0 and w.is_judged for w in self.workers)
         if finished and (self.torchrun.has_ended or not self._launching.torchrun_supervises):
             return "done"
         return "running"
+
+    @property
+    def _stop(self) -> bool:
+        """The workers have been told to stop, or the attempt is over."""
+        return self._stopping.order is not None or self._is_cleared
+
+    @property
+    def _all_have_started(self) -> bool:
+        return len(self.workers) >= self._contradictions.expected
 
     @property
     def has_trained(self) -> bool:
@@ -111,7 +110,7 @@ class WorkerGroup:
         return any(worker.has_trained for worker in self.workers)
 
     def _all_have_stopped(self) -> bool:
-        if any(rank.alive and rank.killed_at is None for rank in self.ranks.adopted):
+        if self._stopping.order and any(rank.alive and rank.killed_at is None for rank in self.ranks.adopted):
             return False
         return all(worker.is_judged or worker.is_unkillable or not worker.pid for worker in self.workers)
 
@@ -123,39 +122,31 @@ class WorkerGroup:
 
     # Orders
 
-    def stop(self, number: int, grace: float) -> None:
+    def stop(self, number: int, grace: float, after_a_failure: bool = False) -> None:
         """Only the first order sends a signal. A later one can bring the end forward."""
-        now = self._clock()
-        if not self._stop:
-            self._stop = _Stop(now, now + grace)
-            if not self.workers:
-                self._services.tasks.start_vital(self.torchrun.kill())
-            if not self._stop_adopted(number):
-                for worker in self.workers:
-                    worker.stop(number)
-        self._stop.kill_at = min(self._stop.kill_at, now + grace)
-        self._stop.is_graceful &= grace > 0
+        if not grace:
+            self.clean_up.limit_wait(0)
+        self._order_stop(number, grace, after_a_failure)
+
+    def _order_stop(self, number: int, grace: float, after_a_failure: bool) -> None:
+        if not (self._stop or self.workers):
+            self._services.tasks.start_vital(self.torchrun.kill())
+        self._contradictions.is_stopping = True
+        self.ranks.first_copy.dismiss()
+        self._stopping.stop(number, grace, after_a_failure)
         self.tick()
 
-    def _stop_adopted(self, number: int) -> bool:
-        """False if the signal is for the command itself."""
-        adoption = self.ranks.adoption
-        if not adoption or all(rank.pid == adoption.worker.pid for rank in adoption.living):
-            return False
-        stop = AdoptedStop(adoption, number)
-        if stop.is_the_scripts_affair:
-            return False
-        self._adopted_stop = stop
-        stop.begin()
-        return True
-
-    async def clear(self) -> None:
+    async def clear(self, job_is_over: bool) -> None:
         """Returns once no process of the attempt is left, which may be never."""
-        self.stop(signal.SIGKILL, 0)
+        if self.state == "done":  # any ranks that the command has left running are leftovers like the rest
+            self._is_cleared = True
+            self.ranks.first_copy.dismiss()
+        else:
+            self._order_stop(signal.SIGKILL, 0, after_a_failure=False)
         while self.state != "stopped":
             await asyncio.sleep(0.01)
             self.tick()
-        await self.clean_up.run()
+        await self.clean_up.run(job_is_over)
 
     def pass_on(self, number: int) -> None:
         takers = [rank for rank in self.ranks.adopted if rank.alive and processes.catches(rank.pid, number)]
@@ -172,11 +163,7 @@ class WorkerGroup:
     def tick(self) -> None:
         with self._services.tasks.side():
             self._sample()
-        if self.ranks.adoption:
-            self._supervise_adopted(self.ranks.adoption)
-        for worker in self.workers:
-            if worker.alive and worker.pid:
-                self._supervise(worker)
+        self._stopping.tick()
         self.clean_up.tick()
         self._on_change()
 
@@ -192,47 +179,6 @@ class WorkerGroup:
             self._learn_at = math.inf
             self._services.spawner.learn()
 
-    def _supervise_adopted(self, adoption: Adoption) -> None:
-        now, stop, settings = self._clock(), self._stop, self._plan.settings
-        if not stop:
-            for rank in adoption.in_their_launchers_way(
-                settings.failure_grace, max(settings.shutdown_timeout, _SLOW_EXIT)
-            ):
-                rank.kill()
-        elif now >= stop.kill_at:
-            for rank in adoption.killable:
-                if stop.is_graceful and not (rank.raised or rank.exit_call):
-                    self._out_of_time(rank, now - stop.ordered_at)
-                rank.kill()
-        if self._adopted_stop:
-            self._adopted_stop.tick()
-
-    def _out_of_time(self, rank: Rank, waited: float) -> None:
-        self._services.events.emit(RankKilled(rank.rank, waited))
-        self.failures.unsaved.append(deaths.out_of_time(rank.view(), waited))
-
-    def _supervise(self, worker: Worker) -> None:
-        now, stop = self._clock(), self._stop
-        worker.continue_stopping()
-        is_doomed = worker.phase == "failed" and not worker.signalled
-        is_overdue = stop is not None or now > (worker.exiting_since or now) + _SLOW_EXIT
-        if is_doomed and is_overdue and not worker.is_known_to_be_doomed:
-            worker.is_known_to_be_doomed = True
-            self.failures.failed(worker, exits.FAILED, self.ranks.adopted)
-        if not stop or worker.killed_at is not None:
-            return
-        kill_at = stop.kill_at
-        if is_doomed and stop.is_graceful:  # it may be saving its state or flushing its logs
-            kill_at = max(kill_at, stop.ordered_at + self._plan.settings.shutdown_timeout)
-        if is_doomed and worker.tearing_down and self.failures.is_symptom(worker):
-            # Unloading torch takes seconds, and a moment's difference would have had it stopped like the rest.
-            worker.kill(whole_group=False)
-        elif now >= kill_at:
-            is_named_as_a_rank = any(rank.killed_at is not None for rank in self.ranks.adopted)
-            if stop.is_graceful and worker.signalled and not is_named_as_a_rank:
-                self._out_of_time(worker, now - stop.ordered_at)
-            worker.kill()
-
     # Starting
 
     def arrived(self, stand_in: StandIn) -> None:
@@ -240,11 +186,21 @@ class WorkerGroup:
         if self._stop:
             stand_in.dismiss()
             return
-        env = dict(stand_in.launch.env)
-        if len(self.workers) >= self._expected:  # torchrun has restarted them
+        if self.ranks.first_copy.keeps_back(stand_in):
+            return
+        if self.workers and self._all_have_started:  # torchrun has restarted them
             self.workers.clear()
             self.failures.forget()
-        self._expected = int(env.get("LOCAL_WORLD_SIZE", 1))
+            self._contradictions.forget()
+        env = stand_in.launch.env
+        if not self.ranks.first_copy.is_holding:
+            self._contradictions.expected = int(env.get("LOCAL_WORLD_SIZE", 1))
+        if not self.workers and self._launching.has_roll_call and torchrun.writes_logs(self._plan):
+            start_thread(self._services.log_folders.link, env.get("TORCHELASTIC_ERROR_FILE", ""), self.seat.attempt)
+        self._take_on(stand_in)
+
+    def _take_on(self, stand_in: StandIn) -> None:
+        env = dict(stand_in.launch.env)
         node_rank = int(env.get("GROUP_RANK", self.seat.node_rank or 0))
         worker = Worker(stand_in, node_rank, self._plan.host.hostname, self._launching.script_starts_ranks)
         self.workers.append(worker)
@@ -285,29 +241,16 @@ class WorkerGroup:
 
     # News of the processes
 
-    def _starts_own_ranks(self, starter: str) -> None:
-        """Nothing has trained, so there is nothing to save."""
-        if not (self._stop or self.failures):
-            self._starter = starter
-            self.stop(signal.SIGKILL, 0)
-        if self._starter:  # a torchrun's ranks have sessions of their own
-            for python in (python for worker in self.workers for python in worker.interpreters):
-                send_signal(python.pid, signal.SIGKILL)
-
     def _adopted_ended(self, rank: AdoptedRank) -> None:
         self.workers[-1].stand_in.forget(rank.pid)
-        if self._adopted_stop:
-            self._adopted_stop.tick()
+        if self._stopping.adopted_stop:
+            self._stopping.adopted_stop.tick()
         if rank.signalled:
             self.failures.adopted_exited_after_signal(rank)
 
     def _probe_has_news(self, worker: Worker) -> None:
         if not worker.alive:
             worker.check_if_heard_out()
-        if worker.tearing_down and self._stop:
-            self.tick()
-        if worker.nested and not (self._stop or self._launching.script_starts_ranks):
-            self.failures.nested([other for other in self.workers if other.nested], is_alone=self._expected == 1)
         if worker.phase == "init_process_group":
             for call in worker.view().odd_inits:
                 if call.addr and call.addr not in self._looked_up:
@@ -338,8 +281,12 @@ class WorkerGroup:
                 await rank.read_crash()
             may_say_why = self._plan.host.gpus.visible or not worker.signalled or worker.raised or self.ranks.adopted
             if (status and may_say_why) or worker.hidden_signal:
-                await worker.read_last_words(self.ranks.adopted)
-        self.failures.exited(worker, status, self._stop is not None, self.ranks.adopted, self._adopted_stop is not None)
+                inodes = [other.stand_in.stderr_inode for other in self.workers]
+                await worker.read_last_words(self.ranks.adopted, inodes.count(worker.stand_in.stderr_inode) > 1)
+        self.failures.exited(worker, status, self._stop, self.ranks.adopted, self._stopping.adopted_stop is not None)
+        self.ranks.start_the_others_if_blind()
+        if self.ranks.first_copy.is_holding and not (status or self._stop):
+            self._services.events.emit(RanOnce())
         worker.is_judged = True
         self._torchrun_may_restart &= not self.failures.forbid_a_restart_here
         is_for_torchrun = self._torchrun_may_restart or not self.failures

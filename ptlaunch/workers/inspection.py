@@ -60,7 +60,7 @@ async def _inspect(worker: Rank, in_stall: bool, with_stacks: bool) -> RankView:
 
 
 async def _sight(worker: Rank, in_stall: bool) -> Sighting:
-    if not worker.probe or worker.raised or worker.tearing_down:
+    if not worker.probe or worker.raised:
         return Sighting("silent")
     question = questions.LOOK | questions.THREADS
     if in_stall or worker.still >= _STILL:

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 from collections import deque
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ptlaunch.diagnosis import dumps, phases, work
+from ptlaunch.diagnosis import dumps, work
 from ptlaunch.diagnosis.progress import Progress
 from ptlaunch.host import processes, usage
 from ptlaunch.model.ranks import InitCall, Thread
@@ -30,12 +31,15 @@ class Sighting:
 
 
 class Interpreter:
-    def __init__(self, hello: Hello, line: asyncio.StreamWriter) -> None:
+    def __init__(self, hello: Hello, pid: int, line: asyncio.StreamWriter) -> None:
+        """`pid` is the kernel's word."""
         self._clock = asyncio.get_running_loop().time
         self.hello = hello
         self.connected_at = self._clock()
-        self.pid = hello.pid
-        self.started_by = processes.parent_of(hello.pid)
+        self.pid = pid
+        self.ancestors = list(itertools.takewhile(os.getpid().__ne__, processes.ancestors_of(pid)))
+        self.parent = next(filter(processes.is_python, self.ancestors), None)
+        """The nearest Python process above it, within the job."""
         self.is_child = hello.is_child
         self._stack_file = hello.stack_file
         self._line = line
@@ -47,10 +51,8 @@ class Interpreter:
         self.world: World | None = None
         self.joining: InitCall | None = None
         """How it first set out to join one."""
-        self.starter: str | None = None
-        """What it was starting ranks with, when it was last looked at."""
         self.has_said_goodbye = False
-        self._is_held = hello.is_held
+        self._has_thread = False
         self._takes_signal = False
         self._heard_at = self._clock()
         self._unanswered: deque[asyncio.Future[Reading]] = deque()
@@ -61,28 +63,18 @@ class Interpreter:
         """For how long it has left a question unanswered."""
         return self._clock() - self._heard_at if self._unanswered else 0.0
 
-    @property
-    def starts_ranks(self) -> bool:
-        """In one of the ways that end all ranks when one fails."""
-        return bool(self.hello.launcher or self.starter)
-
     def poll(self) -> None:
         if all(answer is self.glancer.question for answer in self._unanswered):
             self.ask(questions.PULSE)
 
-    def let_go_on(self) -> None:
-        if self._is_held and not self._line.is_closing():
-            self._is_held = False
-            self._line.write(bytes([questions.GO_ON]))
-
     def take(self, update: Update) -> None:
         self._heard_at = self._clock()
         if update.thread:
-            self.probe_thread = update.thread
+            self._has_thread = True
+            self.probe_thread = processes.thread_of(self.pid, update.thread)
             self._takes_signal = update.takes_signal
         if update.joining:
             self.joining = update.joining
-            self._is_held = True
         if not update.reading:
             return
         reading, now = _with_dump_read(update.reading), self._clock()
@@ -101,13 +93,14 @@ class Interpreter:
             self.ask(questions.LOOK)
 
     def _note(self, look: Look) -> None:
-        self.starter = None if self.hello.is_fork else phases.starter(look.stack)
         is_less_than_known = self.world is not None and (look.world is None or look.world.size is None)
         if not is_less_than_known:
             self.world = look.world
 
     async def inspect(self, question: int) -> Sighting:
         """If the probe's thread cannot get the GIL, a signal handler that needs none writes the stacks."""
+        if not self._has_thread:
+            return Sighting("silent")
         answer = self.ask(question)
         await asyncio.wait([answer], timeout=_HALF_OF_ANSWER_TIME)
         if not answer.done():
@@ -125,7 +118,8 @@ class Interpreter:
         return self._ask_if_it_can(question) or asyncio.get_running_loop().create_future()
 
     def _ask_if_it_can(self, question: int) -> asyncio.Future[Reading] | None:
-        if not self.connected or self._line.is_closing() or len(self._unanswered) >= _MOST_UNANSWERED:
+        can_answer = self._has_thread and self.connected and not self._line.is_closing()
+        if not can_answer or len(self._unanswered) >= _MOST_UNANSWERED:
             return None
         self._unanswered.append(asyncio.get_running_loop().create_future())
         self._line.write(bytes([question]))

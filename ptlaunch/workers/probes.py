@@ -6,11 +6,13 @@ import itertools
 import os
 import resource
 import socket
+from collections.abc import Awaitable
 from typing import Protocol
 
 from ptlaunch import probe
+from ptlaunch.host import processes
 from ptlaunch.model import codec
-from ptlaunch.model.readings import Hello, Update
+from ptlaunch.model.readings import Hello, Step, Update
 from ptlaunch.net.channel import BROKEN, Channel
 from ptlaunch.probe import variables
 from ptlaunch.workers.interpreter import Interpreter
@@ -23,6 +25,8 @@ _MOST_CHILDREN = 1024
 
 
 class Listener(Protocol):
+    async def consider(self, worker: Worker, step: Step) -> None: ...
+
     def connected(self, worker: Worker, python: Interpreter) -> None: ...
     def take(self, worker: Worker, python: Interpreter, update: Update) -> None: ...
     def disconnected(self, worker: Worker, python: Interpreter) -> None: ...
@@ -32,6 +36,8 @@ class Probes:
     def __init__(self) -> None:
         self._slots = itertools.count()
         self._workers: dict[int, tuple[Worker, Listener]] = {}
+        self.has_asked_for_its_rank = False
+        """The command has, in this attempt or an earlier one."""
         # Each takes a descriptor, and the launcher needs the rest for the job.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_children = _MOST_CHILDREN if limit < 0 else min(_MOST_CHILDREN, limit // 4)
@@ -39,14 +45,12 @@ class Probes:
     async def serve(self, sock: socket.socket) -> asyncio.AbstractServer:
         return await asyncio.start_unix_server(self._serve, sock=sock, backlog=1024)
 
-    def enrol(self, worker: Worker, env: dict[str, str], listener: Listener, adopting_in: int | None) -> None:
-        """Adds to the worker's environment what makes Python load the probe. `adopting_in` is an attempt's number."""
+    def enrol(self, worker: Worker, env: dict[str, str], listener: Listener) -> None:
+        """Adds to the worker's environment what makes Python load the probe."""
         slot = next(self._slots)
         self._workers[slot] = worker, listener
         env[variables.SLOT] = str(slot)
         env[variables.TORCHRUN] = variables.torchruns_mark(env)
-        if adopting_in is not None:
-            env[variables.ADOPTING] = str(adopting_in)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (BOOT_FOLDER, env.get("PYTHONPATH"))))
 
     def forget_all(self) -> None:
@@ -64,9 +68,13 @@ class Probes:
             if hello.slot not in self._workers:  # of an attempt that is over
                 return
             worker, listener = self._workers[hello.slot]
-            if hello.is_child and not self._has_room_for_a_child():
+            if hello.step:
+                await _until_either(listener.consider(worker, hello.step), reader.read(1))
                 return
-            python = Interpreter(hello, writer)
+            pid = processes.peer_of(writer.get_extra_info("socket"), hello.own_pid)
+            if pid is None or (hello.is_child and not self._has_room_for_a_child()):
+                return
+            python = Interpreter(hello, pid, writer)
             try:
                 listener.connected(worker, python)
                 while True:
@@ -78,3 +86,13 @@ class Probes:
             finally:
                 python.connected = False
                 listener.disconnected(worker, python)
+
+
+async def _until_either(*works: Awaitable[object]) -> None:
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        for done in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            done.result()
+    finally:
+        for task in tasks:
+            task.cancel()

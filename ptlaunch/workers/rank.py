@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import replace
 
@@ -13,8 +14,8 @@ from ptlaunch.diagnosis.slow import glances
 from ptlaunch.diagnosis.work import Rest
 from ptlaunch.model import exits
 from ptlaunch.model.pace import GLANCES_OF_A_PACE, Seen
-from ptlaunch.model.ranks import WAITING_PHASES, ExitCall, InitCall, Pace, Phase, Raised, RankView, Sample
-from ptlaunch.model.readings import Update
+from ptlaunch.model.ranks import WAITING_PHASES, InitCall, Pace, Phase, Raised, RankView, Sample
+from ptlaunch.model.readings import LogEnd, Update
 from ptlaunch.supervisor.nonblocking import in_thread, within
 from ptlaunch.workers.interpreter import Interpreter
 
@@ -24,7 +25,7 @@ _LEAST_GLANCES = 6
 _SLOWEST_DISK = 2.0
 
 
-class Rank:
+class Rank(ABC):
     def __init__(self, base: RankView, run_dir: str) -> None:
         self._clock = asyncio.get_running_loop().time
         self._base = base
@@ -35,7 +36,7 @@ class Rank:
         """Its CUDA_VISIBLE_DEVICES, if that is known."""
         self.status: int | None = None
         self.killed_at: float | None = None
-        self.signalled = False
+        self.signalled_at: float | None = None
         self.crash: dumps.Crash | None = None
         self.last_words = LastWords()
         self.last_wait = 0.0
@@ -49,12 +50,9 @@ class Rank:
         self.lately: deque[Seen] = deque(maxlen=GLANCES_OF_A_PACE)
         self.own_gpu_share = 0.0
         self.unresolvable: set[str] = set()
-        self.nested = False
         self.raised: Raised | None = None
-        self.exit_call: ExitCall | None = None
+        self.log_end: LogEnd | None = None
         self.exiting_since: float | None = None
-        self.tearing_down = False
-        """Its own process has run its exit handlers."""
 
     @property
     def rank(self) -> int:
@@ -63,6 +61,20 @@ class Rank:
     @property
     def alive(self) -> bool:
         return self.status is None
+
+    @property
+    def signalled(self) -> bool:
+        return self.signalled_at is not None
+
+    @property
+    def lingers(self) -> bool:
+        """Its script has raised unprompted, and Python waits for its threads or is shutting down."""
+        return self.alive and self.raised is not None and not self.signalled and self.probe is not None
+
+    @property
+    def has_raised_itself(self) -> bool:
+        """Its own process has, with no wrapper that could get over it."""
+        return self.alive and self.raised is not None and not self.signalled and not self.is_wrapped
 
     @property
     def python_pid(self) -> int | None:
@@ -132,9 +144,8 @@ class Rank:
 
     @property
     def has_an_unknown_end(self) -> bool:
-        """A script may catch its own `sys.exit`, or leave well by `os._exit`, so neither proves a failure."""
-        may_have_failed = self.exiting_since is None or self.exit_call is not None
-        return self.phase == "finished" and self.is_wrapped and may_have_failed
+        """Only an exception leaves a trace. The code of a `sys.exit` goes to the wrapper alone."""
+        return self.phase == "finished" and self.is_wrapped
 
     @property
     def waiting(self) -> bool:
@@ -149,6 +160,13 @@ class Rank:
 
     # Events
 
+    def note_signal(self) -> None:
+        if self.signalled_at is None:
+            self.signalled_at = self._clock()
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
     def ended(self, status: int) -> None:
         # A rank that holds the GIL while it waits cannot say that it does.
         self._ended_in_silence = bool(self._speaker and self.exiting_since is None and self._speaker.silence >= _SILENT)
@@ -160,14 +178,13 @@ class Rank:
         self._speaker = python
         self.gpu_mask = python.hello.given.gpu_mask or self.gpu_mask
         self.progress = python.progress
-        self.raised = self.exit_call = self.exiting_since = None
+        self.raised = self.log_end = self.exiting_since = None
         self._changed_phase()
 
     def _take_last_words(self, python: Interpreter, update: Update) -> None:
-        self.tearing_down |= update.tearing_down and python.pid == self.pid
         if python is self._speaker and update.exiting:
             self.raised = update.raised
-            self.exit_call = update.exit_call
+            self.log_end = update.log_end
             self.exiting_since = self._clock()
 
     def _changed_phase(self) -> None:
@@ -178,7 +195,7 @@ class Rank:
     def view(self) -> RankView:
         calls = (*self.sample.inits, *self.child_inits())
         inits = tuple(replace(call, resolves=call.addr not in self.unresolvable) for call in calls)
-        has_ended_well = self.exiting_since is not None and not (self.raised or self.exit_call)
+        has_ended_well = self.exiting_since is not None and not self.raised
         return replace(
             self._base,
             pid=self.python_pid or self.pid,
@@ -200,8 +217,8 @@ class Rank:
 
     async def read_crash(self) -> None:
         """Reads the stacks that a fatal signal made it write."""
-        if (self.status or self.may_hide_a_crash) and self.python_pid:
-            path = os.path.join(self.run_dir, f"stack-{self.python_pid}")
+        if (self.status or self.may_hide_a_crash) and self._speaker and self._speaker.hello.stack_file:
+            path = os.path.join(self.run_dir, os.path.basename(self._speaker.hello.stack_file.name))
             with contextlib.suppress(OSError, asyncio.TimeoutError):
                 self.crash = dumps.crash(await within(in_thread(_read_end, path), _SLOWEST_DISK))
 

@@ -2,18 +2,22 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.events import HostsOwnStore, OtherWorkersStart
+from ptlaunch.model.plan import Rule, Seat
 from ptlaunch.model.ranks import Joined
-from ptlaunch.model.readings import Update
+from ptlaunch.model.readings import Step, Update
+from ptlaunch.probe import variables
+from ptlaunch.supervisor.standin_socket import StandIn
 from ptlaunch.supervisor.threads import start_thread
 from ptlaunch.workers.adoption import AdoptedRank, Adoption
 from ptlaunch.workers.census import Census
+from ptlaunch.workers.contradictions import Contradictions
+from ptlaunch.workers.first_copy import FirstCopy
 from ptlaunch.workers.interpreter import Interpreter
 from ptlaunch.workers.rank import Rank
 from ptlaunch.workers.services import Services
-from ptlaunch.workers.turning import Lookout
 from ptlaunch.workers.worker import Worker
 
 
@@ -24,9 +28,9 @@ class RanksHere:
         seat: Seat,
         workers: Sequence[Worker],
         on_news: Callable[[Worker], None],
-        on_own_ranks: Callable[[str], None],
+        on_change: Callable[[], None],
+        start: Callable[[StandIn], None],
     ) -> None:
-        """`on_own_ranks` is called if a command that runs once per worker should run once per node."""
         plan = services.plan
         self._services = services
         self._seat = seat
@@ -34,8 +38,12 @@ class RanksHere:
         self._on_news = on_news
         self.adoption: Adoption | None = None
         self._census = Census(seat.nnodes, has_torch_preloaded=services.spawner.is_warm)
-        may_turn = seat.may_turn and plan.once_per_node is not None
-        self._lookout = Lookout(plan.foresight, services.tasks, on_own_ranks) if may_turn else None
+        self.contradictions = Contradictions(plan, services.events, seat, workers, on_change)
+        holds = plan.decision.rule is Rule.UNTIL_IT_ASKS and not services.probes.has_asked_for_its_rank
+        self.first_copy = FirstCopy(holds, plan.scan.has_python, start)
+        self.loaders: set[int] = set()
+        """The living workers of the ranks' DataLoaders."""
+        self._has_told_of_own_store = False
 
     @property
     def adopted(self) -> list[AdoptedRank]:
@@ -47,9 +55,19 @@ class RanksHere:
 
     def joined(self) -> Joined | None:
         """For when they have finished."""
+        if self._has_trained_alone():
+            return Joined(0, ran_once=True)
+        if self.first_copy.is_holding and self._seat.nnodes == 1:
+            return None
         if self.adoption:
             return self._census.of_adopted(len(self.adopted))
         return self._census.of_workers(self._workers[0].view().world_size)
+
+    def _has_trained_alone(self) -> bool:
+        plan = self._services.plan
+        has_launched = bool(self.adopted) or self.contradictions.has_seen_a_launcher
+        is_by_its_text = plan.decision.rule is Rule.STARTS_RANKS
+        return is_by_its_text and plan.nproc != 1 and not has_launched and self._workers[0].has_trained
 
     def _may_be_a_rank(self, python: Interpreter) -> bool:
         if self.adoption and self.adopted:
@@ -59,46 +77,75 @@ class RanksHere:
     def enrol(self, worker: Worker, env: dict[str, str], on_adopted_end: Callable[[AdoptedRank], None]) -> None:
         if self._services.plan.launching.script_starts_ranks:
             self.adoption = Adoption(worker, self._seat, on_adopted_end)
-        self._services.probes.enrol(worker, env, self, self._seat.attempt if self.adoption else None)
+        env |= self._orders_for_probes(env)
+        self._services.probes.enrol(worker, env, self)
+
+    def _orders_for_probes(self, env: Mapping[str, str]) -> dict[str, str]:
+        plan, orders = self._services.plan, {}
+        if not plan.decision.is_an_order:
+            orders[variables.MUST_ASK] = "1"
+        if self.adoption:
+            orders[variables.ADOPTING] = str(self._seat.attempt)
+            return orders | ({variables.GIVES_THE_SIZE: "1"} if plan.scan.gives_the_size else {})
+        orders[variables.STORE_PORT] = env["MASTER_PORT"]
+        if self.first_copy.is_holding:
+            orders[variables.OTHERS_WAIT] = "1"
+        if env["WORLD_SIZE"] == "1" or (self.first_copy.is_holding and self._seat.nnodes == 1):
+            orders[variables.ALONE] = "1"
+        return orders
 
     def poll(self) -> None:
         for worker in self._workers:
             worker.poll()
         if self.adoption:
             self.adoption.poll()
+        self.start_the_others_if_blind()
+
+    def start_the_others_if_blind(self) -> None:
+        if self._workers and self.first_copy.is_blind_to(self._workers[0]):
+            self._start_the_others("the first has no probe that could tell whether it needs them")
+
+    def _start_the_others(self, because: str) -> None:
+        if self.first_copy.is_holding and not self.contradictions.is_stopping:
+            self._services.probes.has_asked_for_its_rank = True
+            self._services.events.emit(OtherWorkersStart(because))
+            self.contradictions.expected = int(self._workers[0].stand_in.launch.env["LOCAL_WORLD_SIZE"])
+            self.first_copy.release()
+
+    async def consider(self, worker: Worker, step: Step) -> None:
+        if step.asks_for_its_rank:
+            self._start_the_others("the first has asked for its rank")
+        else:
+            await self.contradictions.consider(worker, step)
 
     def connected(self, worker: Worker, python: Interpreter) -> None:
         worker.connected(python)
+        if python.hello.is_loader:
+            self.loaders.add(python.pid)
         if self.adoption:
             self.adoption.connected(python)
-        if self._lookout:
-            self._lookout.consider(worker, python)
-        else:
-            python.let_go_on()
         self._on_news(worker)
 
     def take(self, worker: Worker, python: Interpreter, update: Update) -> None:
         worker.take(python, update)
         if self.adoption:
             self.adoption.take(python, update)
-        if self._lookout and update.joining:
-            self._lookout.consider(worker, python)
-        elif update.joining and not self.adoption:
-            python.let_go_on()
-        elif self._lookout and update.reading and update.reading.look and not (python.is_child and update.exiting):
-            self._lookout.check(worker)
+        if update.own_store and not self._has_told_of_own_store:
+            self._has_told_of_own_store = True
+            self._services.events.emit(HostsOwnStore(update.own_store))
         if update.reading or update.joining:
             self._census.take(python, self._may_be_a_rank(python))
         self._on_news(worker)
 
     def disconnected(self, worker: Worker, python: Interpreter) -> None:
         worker.disconnected(python)
+        self.loaders.discard(python.pid)
         if self._may_be_a_rank(python) or not self.adoption:
             self._census.left(python)
         if self.adoption:
             self.adoption.disconnected(python)
-            if python.is_child and not self.adoption.rank_of(python):
-                start_thread(_remove, os.path.join(worker.run_dir, f"stack-{python.pid}"))
+            if python.is_child and python.hello.stack_file and not self.adoption.rank_of(python):
+                start_thread(_remove, os.path.join(worker.run_dir, os.path.basename(python.hello.stack_file.name)))
         self._on_news(worker)
 
 

@@ -1,11 +1,12 @@
 """What a group of workers needs, and what outlasts it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ptlaunch.model.events import Events
 from ptlaunch.model.plan import Plan
 from ptlaunch.supervisor.run_folder import RunFolder
 from ptlaunch.supervisor.tasks import Tasks
+from ptlaunch.workers.log_folders import LogFolders
 from ptlaunch.workers.log_reader import LogReader
 from ptlaunch.workers.probes import Probes
 from ptlaunch.workers.spawner import Spawner
@@ -20,3 +21,4 @@ class Services:
     spawner: Spawner
     probes: Probes
     log_reader: LogReader
+    log_folders: LogFolders = field(default_factory=LogFolders)

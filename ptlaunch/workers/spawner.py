@@ -63,14 +63,6 @@ class Spawner:
     def is_warm(self) -> bool:
         return self._warm
 
-    def turn(self, plan: Plan) -> None:
-        """To running the command once per node, which needs no template."""
-        self._plan = plan
-        self.close()
-        self.template = None
-        if self._warm:
-            self._warm = self._can_be_warm()
-
     async def prepared(self) -> bool:
         """Waits for the template's imports. True if torchrun will then start in an instant."""
         if self.template:

@@ -6,11 +6,11 @@ import signal
 from collections.abc import Sequence
 
 from ptlaunch.diagnosis import last_words
+from ptlaunch.diagnosis.last_words import Stream
 from ptlaunch.host import processes
 from ptlaunch.model.plan import RUN_DIR_VARIABLE
 from ptlaunch.model.ranks import RankView
 from ptlaunch.model.readings import Update
-from ptlaunch.probe import launchers
 from ptlaunch.supervisor import wrappers
 from ptlaunch.supervisor.children import send_signal
 from ptlaunch.supervisor.nonblocking import within
@@ -28,11 +28,11 @@ class Worker(Rank):
     def __init__(self, stand_in: StandIn, node_rank: int, host: str, is_once_per_node: bool) -> None:
         env = stand_in.launch.env
         base = RankView(
-            rank=int(env["RANK"]),
+            rank=node_rank if is_once_per_node else int(env["RANK"]),
             node_rank=node_rank,
             host=host,
             pid=0,
-            world_size=int(env["WORLD_SIZE"]),
+            world_size=int(env["NNODES" if is_once_per_node else "WORLD_SIZE"]),
             phase="starting",
             store_addr=env["MASTER_ADDR"],
             store_port=int(env["MASTER_PORT"]),
@@ -45,6 +45,8 @@ class Worker(Rank):
         self.is_known_to_be_doomed = False
         self.has_trained = False
         """Any Python under it has."""
+        self.has_joined = False
+        """The Python that speaks for it has been in a world."""
         self._owed_signal: int | None = None
         self._hold: wrappers.Hold | None = None
         self._heard_out = asyncio.Event()
@@ -65,7 +67,7 @@ class Worker(Rank):
         """Python is shutting down, or has just done so and its wrapper is about to follow."""
         if self.exiting_since is None:
             return False
-        patience = _WRAPPER_AFTER_A_FAILURE if self.raised or self.exit_call else _WRAPPER_AFTER_A_SUCCESS
+        patience = _WRAPPER_AFTER_A_FAILURE if self.raised else _WRAPPER_AFTER_A_SUCCESS
         return self.probe is not None or self._clock() - self._speaker_left_at < patience
 
     # Events
@@ -79,11 +81,17 @@ class Worker(Rank):
         with contextlib.suppress(asyncio.TimeoutError):
             await within(self._heard_out.wait(), longest)
 
-    async def read_last_words(self, adopted: Sequence[Rank]) -> None:
+    async def read_last_words(self, adopted: Sequence[Rank], shares_its_log: bool) -> None:
         """Ranks that it has started write to its stream."""
+        stream = Stream.OF_A_LAUNCHER if adopted else Stream.SHARED if shares_its_log else Stream.OWN
         tail = await self.stand_in.tail()
         for rank in (self, *adopted):
-            rank.last_words = last_words.read(tail, rank.rank, is_shared=bool(adopted))
+            end, has_an_exit_code = rank.log_end, (rank.status or 0) > 0 and not rank.crash
+            if stream is not Stream.OWN and has_an_exit_code and end and end.inode == self.stand_in.stderr_inode:
+                until_its_end = await self.stand_in.tail(end.size) if end.size else b""
+                rank.last_words = last_words.read(until_its_end, rank.rank, Stream.SHARED_UNTIL_ITS_END)
+            else:
+                rank.last_words = last_words.read(tail, rank.rank, stream)
 
     def connected(self, python: Interpreter) -> None:
         if python.is_child:
@@ -92,7 +100,6 @@ class Worker(Rank):
         if not self.probe or python.pid == self.python_pid:
             self._follow(python)
         self._interpreters.append(python)
-        self.nested |= python.hello.launcher in (launchers.TORCHRUN, launchers.PTLAUNCH)
 
     def disconnected(self, python: Interpreter) -> None:
         if python is self._speaker:
@@ -105,6 +112,7 @@ class Worker(Rank):
         inits = python.progress.sample.inits
         python.take(update)
         self.has_trained |= python.progress.sample.trains
+        self.has_joined |= not python.is_child and python.world is not None
         if python.is_child and python.progress.sample.inits != inits:
             self._changed_phase()
         if not python.is_child and python is not self._speaker and update.reading and self._takes_over(python, update):
@@ -146,14 +154,14 @@ class Worker(Rank):
         elif self._owed_signal and self.alive and self.pid and not self.leaving:
             targets = self._targets()
             self._hold = wrappers.Hold(targets, self.pid, self._owed_signal)
-            self.signalled = True
+            self.note_signal()
             for pid in targets:
                 send_signal(pid, self._owed_signal)
                 send_signal(pid, signal.SIGCONT)
 
-    def kill(self, whole_group: bool = True) -> None:
+    def kill(self) -> None:
         self.killed_at = self._clock()
-        send_signal(self.pid, signal.SIGKILL, group=whole_group)
+        send_signal(self.pid, signal.SIGKILL, group=True)
 
     def pass_on(self, number: int) -> bool:
         """To the script, or else to a wrapper that traps it. False if neither has a handler, so that it would kill."""

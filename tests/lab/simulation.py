@@ -45,7 +45,6 @@ class Workers:
     state: str = "running"
     failures: tuple = ()
     unkillable: Finding | None = None
-    starter: str = ""
     signals: list = field(default_factory=list)
     ends_at: float = math.inf
 
@@ -58,7 +57,6 @@ class Workers:
             still=now - self.moved_at,
             since_collective=since,
             unkillable=self.unkillable,
-            starter=self.starter,
         )
         return o.WorkersStatus(report, True, (self.seat.node_rank,) if self.state == "running" else ())
 

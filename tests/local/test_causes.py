@@ -7,6 +7,8 @@ import pytest
 
 from tests.lab import scripts
 
+PRINTS = "except Exception: import traceback; traceback.print_exc()"
+AS_HYDRA = "os.write(2, b'\\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\\n'); exit(1)"
 both_ways = pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm"])
 
 
@@ -52,21 +54,32 @@ def test_causes_are_told_apart(start, script, body, exit_code, code, text):
 @pytest.mark.parametrize(
     ("body", "exit_code", "code", "text"),
     [
-        ("sys.exit('no data')", 1, "worker-exit", "code 1\n  at job.py:8 in <module>"),
-        ("try: {}['k']\nexcept KeyError: sys.exit(3)", 3, "worker-exit", "after catching KeyError: 'k'\n  at job.py:8"),
-        ("try: 1 / 0\nexcept Exception: exit(-1)", 255, "worker-exit", "after catching ZeroDivisionError"),
-        ("try: raise OSError('CUDA out of memory')\nexcept OSError: sys.exit(1)", 1, "out-of-memory", "GPU memory"),
-        (
-            "try:\n try: 1 / 0\n except Exception: sys.exit(3)\nexcept SystemExit: pass\nraise SystemExit(4)",
-            4,
-            "worker-exit",
-            "code 4\n  hint",
-        ),
+        ("sys.exit('no data')", 1, "worker-exit", "code 1\n  it printed: no data"),
+        (f"try: {{}}['k']\n{PRINTS}; sys.exit(3)", 3, "worker-exit", "it printed: KeyError: 'k'"),
+        (f"try: raise OSError('CUDA out of memory')\n{PRINTS}; {AS_HYDRA}", 1, "out-of-memory", "GPU memory"),
+        ("try: sys.exit(3)\nexcept SystemExit: pass\nraise SystemExit(4)", 4, "worker-exit", "code 4\n  hint"),
     ],
-    ids=["text", "caught", "builtin", "known-message", "exit-was-caught"],
+    ids=["text", "caught", "known-message", "exit-was-caught"],
 )
-def test_sys_exit_is_placed_and_keeps_the_exception_behind_it(start, script, body, exit_code, code, text):
+def test_the_reason_for_an_exit_is_what_it_printed(start, script, body, exit_code, code, text):
     start("ptlaunch", script(body)).fails(exit_code, code, text)
+
+
+def test_in_a_log_file_that_ranks_share_each_has_its_own_last_words(start, script):
+    """Rank 0 prints its symptom, and ends, while rank 1 is still on its way out."""
+    body = f"""
+        class Last:
+            def __del__(self, exists=os.path.exists, sleep=time.sleep, path=f"/proc/{{peer}}", mkdir=os.mkdir):
+                mkdir("leaving")
+                while exists(path): sleep(0.02)
+        try:
+            if rank: last = Last(); raise ValueError("bad batch")
+            wait_for("leaving"); raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer")
+        {PRINTS}; {AS_HYDRA}
+    """
+    meet = "os.symlink(f'/proc/{os.getpid()}', f'of{rank}'); wait_for('of0'); peer = os.readlink('of0')[6:]\n"
+    job = start("ptlaunch", "--nproc-per-node=2", script(body, scripts.PLAIN + meet))
+    assert "closed by peer" not in job.fails(1, "worker-exit", "]: rank 1", "ValueError: bad batch")
 
 
 def test_a_message_is_cut_at_its_line_break_and_not_at_a_backslash(start, script):
@@ -145,14 +158,6 @@ def test_a_wrapper_that_starts_a_launcher_again(start, script, inner):
     assert sorted(job.out.splitlines()) == ["0 2", "1 2"]
 
 
-def test_a_launcher_after_training_is_refused_and_nothing_trains_again(start, script):
-    script('say("trains"); dist.destroy_process_group()', scripts.GROUP)
-    wrapper = "python job.py; if [ $HOME ]; then torchrun job.py; fi"
-    job = start("ptlaunch", "--nproc-per-node=2", "--max-restarts=3", "--", "sh", "-c", wrapper)
-    job.fails(78, "nested-launcher", "--per-node")
-    assert job.out == "trains\n" * 2 and len(job.report["attempts"]) == 1
-
-
 def test_per_node_feeds_the_wrappers_own_torchrun(start, script):
     script("say(rank, world)")
     job = start("ptlaunch", "--per-node", "--nproc-per-node=2", "--", "sh", "-c", "torchrun job.py; exit $?")
@@ -209,10 +214,9 @@ def test_restarts_can_reuse_a_fixed_port(start, script):
 
 
 @both_ways
-def test_a_rank_that_only_lost_its_peer_runs_its_exit_handlers_and_then_holds_nobody_up(start, script, mode):
+def test_a_rank_that_only_lost_its_peer_runs_its_exit_handlers_and_its_teardown(start, script, mode):
     body = """
-        import atexit, functools, gzip, logging; gc.unfreeze()
-        archive = gzip.open(f"needs-the-teardown-{rank}", "wb")
+        import atexit, functools, logging; gc.unfreeze()
         class Last:
             def __init__(self, act): self.act = act
             def __del__(self): self.act()
@@ -222,13 +226,13 @@ def test_a_rank_that_only_lost_its_peer_runs_its_exit_handlers_and_then_holds_no
         if rank:
             last = Last(functools.partial(os.mkdir, "torn-down"))
             dist.destroy_process_group(); wait_for("lost"); raise ValueError("bad batch")
-        last, uploader = Last(functools.partial(time.sleep, 600)), Uploader()
+        last, uploader = Last(functools.partial(os.write, 1, b"torn down\\n")), Uploader()
         atexit.register(touch, "lost")
         dist.all_reduce(x)
     """
     job = start("ptlaunch", *mode, "--nproc-per-node=2", "--shutdown-timeout=600", script(body, scripts.GROUP))
     job.fails(1, "worker-exception", "]: rank 1", "bad batch")
-    assert job.out == "uploaded\n"
+    assert job.out == "uploaded\ntorn down\n"
 
 
 ABORTS_WHILE_FRAMES_CHANGE = """

@@ -82,9 +82,8 @@ def test_a_gpu_error_that_is_passed_on_from_another_rank_condemns_no_node(start,
 
 def test_a_terminal_is_handed_over_as_it_is(start, script):
     terminal, its_end = pty.openpty()
-    body = "say(os.isatty(2)); parser.parse_args()"
-    job = start("ptlaunch", "--max-restarts=1", script(USAGE + body), "--lr=fast", stderr=its_end)
-    assert job.wait() == 2 and job.out == "ran\nTrue\n" and "usage error" in job.report["cause"]["message"]
+    job = start("ptlaunch", script("say(os.isatty(2)); 1 / 0"), stderr=its_end)
+    assert job.wait() == 1 and job.out == "True\n" and "ZeroDivisionError" in job.report["cause"]["message"]
     os.close(terminal)
     os.close(its_end)
 

@@ -152,3 +152,66 @@ def test_a_backend_without_counters_shows_progress_by_its_calls(start, script):
         for _ in range(12): dist.all_reduce(x, async_op=True)
     """
     start("ptlaunch", "--stall-report=3", "--hang-timeout=4", script(body, scripts.TORCH)).succeeds()
+
+
+ITS_OWN_OBJECTS = """
+import copy, os, pickle, site, sys, types
+assert all(isinstance(own, types.BuiltinFunctionType) for own in (sys.exit, os.fsync, os.fdatasync))
+assert type(exit).__name__ == "Quitter" and pickle.loads(pickle.dumps(exit)).name == "exit"
+assert type(os.environ) is os._Environ and copy.deepcopy(os.environ).encodekey.__module__ == "os"
+"""
+WAYS = {"itself": ["python"], "wrapped": ["sh", "-c", 'python "$@"; exit', "-"]}
+WAYS["child"] = ["python", "-c", "import subprocess, sys; sys.exit(subprocess.call(['python', *sys.argv[1:]]))"]
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_the_interpreters_objects_stay_its_own(start, script, way):
+    start("ptlaunch", "--per-node", "--", *way, script(ITS_OWN_OBJECTS, "")).succeeds()
+
+
+@pytest.mark.parametrize("folder", ["app", "on-the-path"])
+def test_no_module_of_the_users_is_hidden_or_imported_early(start, script, tmp_path, folder):
+    names = ["resource", "json", "socket", "signal", "typing", "bisect", "select"]
+    for name in names:
+        script(f"print('{name}')", "", f"{folder}/{name}.py")
+    path = script(f"print('first'); import {', '.join(names)}; 1 / 0", "", "app/job.py")
+    job = start("ptlaunch", "--per-node", "--", "sh", "-c", f"PYTHONPATH=$PYTHONPATH:on-the-path python {path}")
+    job.fails(1, "worker-exception", "ZeroDivisionError")
+    plain = start("python", path, PYTHONPATH="on-the-path")
+    assert plain.wait() == 1 and job.out == plain.out and job.out.startswith("first\nresource\njson\n")
+
+
+@pytest.mark.parametrize("way", ["wrapped", "child"])
+def test_a_python_that_is_no_rank_has_no_thread(start, script, way):
+    path = script("import os; print(len(os.listdir('/proc/self/task')))", "")
+    assert start("ptlaunch", "--per-node", "--", *WAYS[way], path).succeeds().out == "1\n"
+
+
+def test_a_subinterpreter_gets_no_probe(start, script):
+    pytest.importorskip("_testcapi")
+    inside = "import os; os.write(1, b'%d' % len(os.listdir('/proc/self/task')))"
+    path = script(f"import _testcapi\nexec({inside!r}); _testcapi.run_in_subinterp({inside!r})", "")
+    assert start("ptlaunch", "--per-node", path).succeeds().out == "22"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_loaders_fresh_worker_is_seen_and_another_child_has_no_thread(start, script, method):
+    body = f"""
+        class Slow(list):
+            def __getitem__(self, _): say("up"); time.sleep(600)
+        def count(): say("threads", len(os.listdir("/proc/self/task")))
+        if __name__ == "__main__":
+            child = torch.multiprocessing.get_context("{method}").Process(target=count); child.start(); child.join()
+            list(torch.utils.data.DataLoader(Slow([0]), num_workers=1, multiprocessing_context="{method}"))
+    """
+    job = start("ptlaunch", "--per-worker", script(body, scripts.TORCH))
+    job.says("^up")
+    assert "in __getitem__" in start("ptlaunch", "stacks").succeeds().out and "threads 1" in job.out
+
+
+def test_compiled_code_may_read_a_variable_while_the_probe_watches_others(start, script):
+    body = """
+        def step(x): return x * int(os.environ.get("SCALE", "1")) + len(os.getenv("RANK"))
+        say(int(torch.compile(step, backend="eager", fullgraph=True)(x)[0]))
+    """
+    assert start("ptlaunch", "--warm", script(body, scripts.TORCH), SCALE=3).succeeds().out == "4\n"

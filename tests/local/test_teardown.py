@@ -1,13 +1,16 @@
-"""A rank that has raised skips the interpreter's teardown, unless that could lose something or change its exit code."""
+"""A rank that has raised ends as it would under plain Python: with its threads, exit handlers and teardown."""
 
 import bz2
 import gzip
 import pickle
+import shutil
 import sqlite3
+import subprocess
 import zipfile
 
 import pytest
 
+from tests.conftest import unavailable
 from tests.lab import scripts
 from tests.lab.processes import PYTHONS
 
@@ -29,7 +32,7 @@ def run(start, script, request):
 def test_exit_handlers_run_and_files_are_flushed(start, script, tmp_path, mode):
     body = """
         import atexit, ctypes
-        log = open("log", "w"); log.write("step 1\\n"); gc.freeze()
+        log = open("log", "w"); log.write("step 1\\n")
         atexit.register(log.write, "at exit\\n")
         sys.stdout = open(1, "w"); print("from Python", end=" "); ctypes.CDLL(None).printf(b"from C")
         try: raise ValueError("bad batch")
@@ -38,21 +41,26 @@ def test_exit_handlers_run_and_files_are_flushed(start, script, tmp_path, mode):
     job = start("ptlaunch", mode, script(body, scripts.GROUP + MARKS_TEARDOWN))
     job.fails(1, "worker-exception", "bad batch")
     assert (tmp_path / "log").read_text() == "step 1\nfinally\nat exit\n"
-    assert "from Python" in job.out and "from C" in job.out and not (tmp_path / "torn-down").exists()
+    assert "from Python" in job.out and "from C" in job.out and (tmp_path / "torn-down").exists()
 
 
-@pytest.mark.parametrize(
-    "body", ["f = open('log', 'w'); f.write('x'); 1 / 0", "with open('log', 'w') as f: f.write('x'); 1 / 0"]
-)
-def test_every_python_skips_it(run, tmp_path, body):
+def test_finalizers_generators_and_exit_handlers_in_c_run(run, tmp_path):
+    if not shutil.which("cc"):
+        unavailable("this needs a C compiler")
+    source = (
+        b'#include <stdlib.h>\n#include <sys/stat.h>\nvoid w(void) { mkdir("of-c", 0700); } void go() { atexit(w); }'
+    )
+    subprocess.run(["cc", "-xc", "-shared", "-fPIC", "-", "-o", tmp_path / "libp.so"], input=source, check=True)
+    body = """
+        import ctypes; ctypes.CDLL("./libp.so").go()
+        def rows(mkdir=os.mkdir):
+            try: yield
+            finally: mkdir("of-a-generator")
+        data = rows(); next(data)
+        raise ValueError
+    """
     run(body).fails(1, "worker-exception")
-    assert (tmp_path / "log").read_text() == "x" and not (tmp_path / "torn-down").exists()
-
-
-@pytest.mark.parametrize("kind", ["StringIO", "BytesIO"])
-def test_a_file_in_memory_needs_no_teardown(run, tmp_path, kind):
-    run(f"import io; f = io.{kind}(); 1 / 0").fails(1, "worker-exception")
-    assert not (tmp_path / "torn-down").exists()
+    assert all((tmp_path / name).exists() for name in ("torn-down", "of-c", "of-a-generator"))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +83,7 @@ def test_a_file_in_memory_needs_no_teardown(run, tmp_path, kind):
     ],
     ids=["a-file-of-another-kind", "a-plain-file-that-a-finalizer-finishes", "a-native-librarys-file", "a-shelf"],
 )
-def test_a_file_that_needs_more_than_a_flush_gets_the_whole_teardown(run, tmp_path, writes, reads):
+def test_a_file_that_needs_more_than_a_flush_is_finished(run, tmp_path, writes, reads):
     run(f"{writes}\nraise ValueError").fails(1, "worker-exception")
     assert (tmp_path / "torn-down").exists() and reads(tmp_path / "kept") == b"x"
 

@@ -44,5 +44,33 @@ def test_sigusr1_reaches_a_wrappers_trap_and_never_kills_it(start, script, touch
 
 
 def test_it_says_what_it_ends_after_a_success(start):
-    assert "left running: sleep" in start("ptlaunch", "--", "sh", "-c", "setsid sleep 600 &").succeeds().err
+    job = start("ptlaunch", "--shutdown-timeout=1", "--", "sh", "-c", "setsid sleep 600 &")
+    assert "ended what the workers left running: sleep" in job.succeeds().err
     assert "left running" not in start("ptlaunch", "--", "true").succeeds().err
+
+
+@pytest.mark.parametrize(("detach", "code"), [("nohup", 0), ("setsid", 0), ("setsid", 3)])
+def test_an_upload_that_is_left_running_may_end(start, touch, tmp_path, detach, code):
+    upload = "until [ -e finish ]; do sleep 0.1; done; touch uploaded"
+    job = start(
+        "ptlaunch", "--per-node", "--shutdown-timeout=1h", "--", "sh", "-c", f"{detach} sh -c '{upload}' & exit {code}"
+    )
+    job.says("waiting up to --shutdown-timeout for what the workers left running")
+    touch("finish")
+    assert job.wait() == code and (tmp_path / "uploaded").exists() and "ended what" not in job.err
+
+
+def test_a_signal_ends_the_wait_for_what_is_left_running(start):
+    job = start("ptlaunch", "--per-node", "--shutdown-timeout=1h", "--", "sh", "-c", "setsid sleep 600 &")
+    job.says("left running: sleep")
+    job.signal(signal.SIGTERM)
+    assert "ended what the workers left running" in job.succeeds().err
+
+
+def test_a_ranks_child_has_its_time_after_sigterm(start, script, touch, tmp_path):
+    script("signal.signal(15, lambda *_: (wait_for('finish'), sys.exit(touch('saved')))); touch('up'); time.sleep(600)")
+    text = "python job.py & until [ -e up ]; do sleep 0.1; done; exit 3"
+    job = start("ptlaunch", "--per-node", "--shutdown-timeout=1h", "--", "sh", "-c", text)
+    job.says("left running: python")
+    touch("finish")
+    assert job.wait() == 3 and (tmp_path / "saved").exists()

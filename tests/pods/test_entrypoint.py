@@ -13,7 +13,7 @@ from tests.lab.processes import BIN, ROOT, is_gone, until
 ENTRYPOINT = ROOT / "entrypoints/ptlaunch-entrypoint"
 IMAGE = {"PATH": f"{ROOT}/entrypoints:{BIN}:/usr/sbin:/usr/bin:/bin", "KUBERNETES_SERVICE_HOST": None}
 WRAPPER = '#!/bin/bash\nset -e\necho first lines\ntorchrun --nproc_per_node=${N:-2} job.py "$@"\necho last lines'
-UNFORESEEN = 'if [ -n "$OWN" ]; then exec torchrun --nproc_per_node=${N:-2} job.py; else python job.py; fi'
+ON_A_BRANCH = 'if [ -n "$OWN" ]; then exec torchrun --nproc_per_node=${N:-2} job.py; else python job.py; fi'
 TRAINS = 'say("trains", dist.get_rank(), "of", dist.get_world_size()); dist.barrier(); dist.destroy_process_group()'
 SPAWNS = """
 def work(index, count):
@@ -54,21 +54,45 @@ def test_a_wrapper_with_torchrun_inside_runs_once_and_is_one_world(run, script):
     assert trained(nodes) == one_world(2)
 
 
-@pytest.mark.parametrize("branch", ["1", ""], ids=["taken", "not-taken"])
-def test_a_launcher_on_a_branch(run, script, branch):
+def test_a_launcher_on_a_branch_that_is_taken(run, script):
     script('say("trains", rank, "of", world); assert attempt == 0')
-    nodes = run(2, "bash", "-c", UNFORESEEN, OWN=branch, N=1, PET_NPROC_PER_NODE=2)
-    for node in nodes:
-        assert ("so it runs again, once per node" in node.succeeds().err) == bool(branch)
-        assert [attempt["ended"] for attempt in node.report["attempts"]] == ["succeeded"]
-    assert trained(nodes) == one_world(2 if branch else 4)
+    nodes = run(2, "bash", "-c", ON_A_BRANCH, OWN=1, N=1, PET_NPROC_PER_NODE=2)
+    assert trained([node.succeeds() for node in nodes]) == one_world(2)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_launcher_on_a_branch_that_is_not_taken_leaves_a_lone_rank(run, script, size):
+    script(TRAINS, scripts.GROUP)
+    for node in run(size, "--max-restarts=1", "--", "bash", "-c", ON_A_BRANCH, PET_NPROC_PER_NODE=2):
+        node.fails(78, "lone-rank", f"{2 * size} ranks were planned", "add --per-worker")
+        assert not node.out and len(node.report["attempts"]) == 1
+
+
+def test_a_launcher_that_the_text_hides_is_refused_on_every_node(run, script):
+    script('say("trains")')
+    for node in run(2, "bash", "-c", "$(echo torchrun) job.py"):
+        node.fails(78, "nested-launcher", "add --per-node")
+        assert not node.out
+
+
+def test_its_twin_that_only_one_node_runs(run, script):
+    script('say("side job")', name="side.py")
+    script(TRAINS, scripts.GROUP)
+    nodes = run(2, "bash", "-c", "[ $RANK = 1 ] || $(echo torchrun) --standalone side.py; python job.py")
+    assert trained([node.succeeds() for node in nodes]) == one_world(2) and "side job" in nodes[0].out
+
+
+def test_a_later_torchrun_on_node_0_alone(run, script):
+    script('say(sys.argv[1], "of", world)')
+    text = "torchrun --nnodes $WORLD_SIZE --node-rank $RANK job.py train; [ $RANK = 1 ] || torchrun job.py eval"
+    assert [node.succeeds().out for node in run(2, "bash", "-c", text)] == ["train of 2\neval of 1\n", "train of 2\n"]
 
 
 @pytest.mark.parametrize(("method", "options"), [("spawn", []), ("fork", ["--warm"])])
-def test_a_spawn_is_seen_to_begin(start, script, method, options):
+def test_a_spawn_on_a_branch_runs_once(start, script, method, options):
     path = script(SPAWNS.format(place=IN_THE_JOB, body=TRAINS, method=method), scripts.TORCH)
     job = start("ptlaunch", *options, path).succeeds(quietly=False)
-    assert "with mp.spawn, so it runs again" in job.err and not job.warnings and trained([job]) == one_world(2)
+    assert "with mp.spawn, so it runs once" in job.err and not job.warnings and trained([job]) == one_world(2)
 
 
 def test_a_torchrun_in_the_scripts_own_process(start, script):
@@ -323,13 +347,12 @@ def test_a_newcomer_never_ends_with_a_code_that_fails_an_elastic_job(lab, script
         assert "size-mismatch" in node.succeeds(quietly=False).warnings
 
 
-@pytest.mark.parametrize("options", [[], ["--hang-timeout=2"]], ids=str)
-def test_a_sibling_that_ignores_its_launchers_sigterm_does_not_hold_up_the_verdict(lab, script, options):
+def test_a_sibling_that_ignores_its_launchers_sigterm_is_ended_by_the_hang_timeout(lab, script):
     """Lightning's ranks do. `mp.spawn` then waits for 30 s, and here for ever."""
     body = "signal.signal(15, signal.SIG_IGN); dist.barrier()\n    if index: 1 / 0\n    time.sleep(600)"
     text = SPAWNS.format(place=IN_THE_JOB, body=body, method="fork")
     path = script("os.kill = lambda pid, number: None\n" + text, scripts.TORCH)
-    job = lab.pod("solo").run("ptlaunch", "--per-node", *options, path)
+    job = lab.pod("solo").run("ptlaunch", "--per-node", "--hang-timeout=2", "--shutdown-timeout=1", path)
     job.fails(1, "worker-exception", "rank 1 (node 0, solo) raised ZeroDivisionError")
 
 
@@ -368,9 +391,11 @@ def test_bare_processes_are_seen_as_they_join(run, script, fault, code):
 
 
 def test_a_shells_loop_that_gives_out_ranks(start, script):
-    script('wait_for("none") if "TORCHELASTIC_RUN_ID" in os.environ else say("trains", rank, "of", world)')
-    loop = "for n in 0 1; do RANK=$n WORLD_SIZE=2 python job.py & done; wait"
-    assert trained([start("ptlaunch", "--nproc-per-node=2", "--", "sh", "-c", loop).succeeds()]) == one_world(2)
+    script(TRAINS, scripts.GROUP)
+    loop = ["sh", "-c", "for n in 0 1; do RANK=$n WORLD_SIZE=2 MASTER_PORT=12355 python job.py & done; wait"]
+    refused = start("ptlaunch", "--nproc-per-node=2", "--", *loop)
+    assert refused.fails(78, "nested-launcher", "add --per-node") and not refused.out
+    assert trained([start("ptlaunch", "--per-node", "--", *loop).succeeds()]) == one_world(2)
 
 
 def test_helpers_that_a_library_spawns_before_training_change_nothing(start, script):

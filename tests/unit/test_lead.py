@@ -94,6 +94,16 @@ class Job:
         return self
 
 
+def test_each_trouble_is_told_once_however_many_nodes_have_one():
+    job = Job(20, 20).fill()
+    for node in job.nodes:
+        stuck = Finding("unkillable-process", f"a process on {node.join.host}", "", severity="warning")
+        node.report = replace(node.report, unkillable=stuck)
+    job.run(5)
+    told = [message.finding for message in job.nodes[1].heard if isinstance(message, m.Notice)]
+    assert len(told) == len(set(told)) == 20
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_cause_outranks_symptoms_in_any_order(order):
     job = Job(3, 3).fill()

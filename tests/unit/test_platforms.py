@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ptlaunch import platforms
 from ptlaunch.model.finding import LaunchError
 from ptlaunch.model.host import Gpus, HostFacts, TorchBuild
-from ptlaunch.model.plan import Foresight
+from ptlaunch.model.plan import Scan
 from ptlaunch.plan import build, settings, topology
 from ptlaunch.platforms.environment import Environment
 from ptlaunch.platforms.slurm import expand_counts, expand_hosts
@@ -25,10 +25,10 @@ class AllFiles:
     which = exists = staticmethod(str)
 
 
-def make_plan(env, hostname="host", options=None, root=NOWHERE, argv=("train.py",), foresight=None, **facts):
+def make_plan(env, hostname="host", options=None, root=NOWHERE, argv=("train.py",), scan=None, **facts):
     merged = settings.merge(options or {}, env)
     shape = topology.resolve(merged, platforms.detect(Environment(env, hostname, root)))
-    torch = TorchBuild("2.13.0", "cuda", frozenset({"--tee"}))
+    torch = TorchBuild("2.13.0", "cuda", frozenset({"--tee", "--log-dir"}))
     usual = {
         "torch": torch,
         "gpus": Gpus(),
@@ -38,7 +38,7 @@ def make_plan(env, hostname="host", options=None, root=NOWHERE, argv=("train.py"
         "interfaces": ("lo", "eth0"),
     }
     host = HostFacts(hostname, "python", **usual | facts)
-    return build.build(merged, shape, host, argv, env, AllFiles(), "python", foresight or Foresight())
+    return build.build(merged, shape, host, argv, env, AllFiles(), "python", scan or Scan())
 
 
 def resolved(*args, **keywords):

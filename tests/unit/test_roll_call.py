@@ -29,10 +29,6 @@ def fail(node, code=1):
     node.workers.failures = (failure(node.workers.seat.node_rank, "cause", code),)
 
 
-def turn(node):
-    node.workers.starter, node.workers.state = "torchrun", "stopped"
-
-
 def reset(node):
     if node.connection:
         node.connection.up.clear()
@@ -70,11 +66,9 @@ def harm(job):
     rank = int(node.name.removeprefix("host"))
     if job.examines and dice.random() < 0.3:
         node.break_gpu()
-    match dice.choice(["fail", "fail", "signal", "crash", "crash", "split", "freeze", "reset", "newcomer", "turn"]):
+    match dice.choice(["fail", "fail", "signal", "crash", "crash", "split", "freeze", "reset", "newcomer"]):
         case "fail" if node.workers and node.workers.state == "running":
             fail(node, dice.choice([1, 1, 1, 143, 127]))
-        case "turn" if node.workers and node.workers.state == "running":
-            turn(node)
         case "signal":
             node.signal(dice.choice([signal.SIGTERM, signal.SIGINT]))
         case "crash":
@@ -399,17 +393,6 @@ def test_a_node_that_is_lost_while_saving_is_in_the_verdict():
     job.finish()
     assert job.host.outcome.exit_code == 143
     assert job.host.outcome.cause.evidence[0].startswith("while stopping, node 1 (host1) was lost")
-
-
-def test_a_turn_to_once_per_node_costs_neither_a_restart_nor_an_attempt():
-    job = formed()
-    turn(job.nodes[2])
-    job.run(5)
-    job.finish()
-    assert codes(job) == [0, 0, 0]
-    for node in job.nodes:
-        assert [(seat.attempt, seat.has_turned) for seat in node.seats] == [(0, False), (0, True)]
-        assert len(node.member.memory.history) == 1
 
 
 def test_a_spare_takes_a_faulty_nodes_place_unless_it_is_faulty_too():

@@ -11,10 +11,11 @@ SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
 BUILT_INS = frozenset(
     {
         *(":", "[", "test", "true", "false", "echo", "printf", "set", "unset", "shift", "trap", "wait", "read"),
-        *("ulimit", "umask", "shopt", "type", "hash", "command", "break", "continue", "getopts", "pwd", "popd"),
+        *("exit", "return"),
+        *("ulimit", "umask", "shopt", "type", "hash", "break", "continue", "getopts", "pwd", "popd"),
     }
 )
-_NOT_TRAINING = frozenset(
+_TOOLS = frozenset(
     {
         *("sleep", "tail", "cat", "watch", "top", "htop", "tmux", "screen", "sshd", "dropbear", "service"),
         *("supervisord", "code-server", "notebook", "marimo", "tensorboard", "start-notebook.sh", "start-notebook.py"),
@@ -24,10 +25,23 @@ _NOT_TRAINING = frozenset(
         *("mkdir", "touch", "chmod", "chown", "cp", "mv", "ln", "rm", "tar", "rsync", "curl", "wget", "git"),
     }
 )
+_RUN_THEIR_ARGUMENTS = ("watch", "tmux", "screen", "supervisord", "jupyter")
+_NAMES_CODE = re.compile(r"python|\.(?:py|sh|ipynb|conf)\b|\./|\?|torchrun|launch|deepspeed")
+_CALL_TORCHRUN = {
+    "llamafactory-cli": (),
+    "lmf": (),
+    "llamafactory.cli": (),
+    "swift": ("sft", "pt", "rlhf", "infer", "export", "eval", "deploy", "rollout", "sample"),
+    "megatron": ("sft", "pt", "rlhf", "export"),
+    "axolotl": (),
+    "xtuner": ("train",),
+    "trl": ("sft", "dpo", "grpo", "kto", "rloo", "reward"),
+}
+"""Each with the verbs that make it so, if its name is not enough."""
 _PREFIXES = frozenset(
     {
         *("env", "exec", "time", "nohup", "nice", "ionice", "setsid", "stdbuf", "timeout", "taskset", "numactl"),
-        *("tini", "dumb-init", "sudo", "gosu", "prlimit", "nvidia_entrypoint.sh"),
+        *("tini", "dumb-init", "sudo", "gosu", "prlimit", "nvidia_entrypoint.sh", "command", "srun", "xargs"),
     }
 )
 _PREFIXES_WITH_A_VERB = frozenset(
@@ -38,10 +52,28 @@ _NAME_A_PACKAGE = ("--with", "--extra", "--group", "--package", "--python", "--n
 _ARGUMENT_OF_A_PREFIX = re.compile(r"-.*|\w+=.*|[\d.,-]+[smhd]?|0x\w+", re.DOTALL)
 
 
-def is_not_training(program: str) -> bool:
-    """`program` may be a Python module."""
-    name = os.path.basename(program) if os.path.isabs(program) else program  # `./top` is the user's own
-    return name in _NOT_TRAINING or name.startswith(("jupyter", "tensorboard."))
+def launcher(argv: Sequence[str]) -> str | None:
+    """The name of a program, or a Python module, that starts ranks when it is given these arguments."""
+    name = os.path.basename(argv[0])
+    verbs = _CALL_TORCHRUN.get(name)
+    if verbs is not None and argv[1:] and not argv[1].startswith("-") and (not verbs or argv[1] in verbs):
+        return name
+    return launchers.name_of(name, argv[1:])
+
+
+def is_a_tool(argv: Sequence[str]) -> bool:
+    """True for a program, or a Python module, that is sure not to train."""
+    name = os.path.basename(argv[0]) if os.path.isabs(argv[0]) else argv[0]  # `./top` is the user's own
+    if name in _RUN_THEIR_ARGUMENTS and "".join(argv[1:2]) not in ("lab", "notebook"):
+        return not any(map(_NAMES_CODE.search, argv[1:]))
+    return name in _TOOLS or name.startswith(("jupyter", "tensorboard."))
+
+
+def may_drop_the_probe(prefix: Sequence[str]) -> bool:
+    """True if these words, in front of a command, may take away the PYTHONPATH through which the probe is loaded."""
+    name = os.path.basename(prefix[0]) if prefix else ""
+    clears = name == "env" and not {"-", "-i", "--ignore-environment"}.isdisjoint(prefix)
+    return clears or name in ("sudo", "srun") or any("PYTHONPATH" in word for word in prefix)
 
 
 def without_prefix(argv: Sequence[str]) -> Sequence[str] | None:
@@ -67,13 +99,14 @@ def _is_a_value(words: Sequence[str], at: int) -> bool:
     if before in _NAME_A_PACKAGE:
         return True
     follows_an_option = before.startswith("-") and before != "--" and "=" not in before
-    return follows_an_option and at + 1 < len(words) and not _is_known(words[at:])
+    return follows_an_option and at + 1 < len(words) and not is_known(words[at:])
 
 
-def _is_known(words: Sequence[str]) -> bool:
+def is_known(words: Sequence[str]) -> bool:
+    """True if they begin with an interpreter, a script or a launcher."""
     name = os.path.basename(words[0])
     is_interpreted = is_python(name) or name in SHELLS or name.endswith((".py", ".sh"))
-    return is_interpreted or launchers.name_of(name, words[1:]) is not None
+    return is_interpreted or launcher(words) is not None
 
 
 def text_or_script(args: Sequence[str]) -> tuple[bool, Sequence[str]]:

@@ -1,0 +1,41 @@
+"""Decides how often a command runs. That is done once, before it starts, by the five lines of the manual's rule."""
+
+from ptlaunch.model.plan import LIGHTNING, Decision, Rule, Scan, Topology
+from ptlaunch.model.settings import Settings
+from ptlaunch.plan import launching
+
+ONLY_TOOLS = Decision(Rule.ONLY_TOOLS, "it has only tools that do not train")
+
+
+def decide(
+    settings: Settings, topology: Topology, nproc: int | str, scan: Scan, is_torchrun: bool, is_entrypoint: bool
+) -> Decision:
+    """A command of only tools never comes here, since it needs no plan."""
+    if told := _as_told(settings, topology, is_torchrun):
+        return told
+    has_roll_call = not launching.keeps_rendezvous(settings, topology)
+    if launcher := scan.launcher or _lightning_if_it_must_spawn(scan, nproc, topology):
+        if not has_roll_call and topology.node_rank is None:
+            return Decision(Rule.AS_TOLD, "torchrun's own rendezvous gives out the ranks")
+        return Decision(Rule.STARTS_RANKS, f"it starts its own ranks with {launcher}", runs_per_node=True)
+    has_no_count = settings.nproc_per_node is None and nproc != 1
+    if is_entrypoint and has_no_count and scan.may_never_ask and has_roll_call and not settings.no_probe:
+        return Decision(Rule.UNTIL_IT_ASKS, "no count is given, and its text does not show that it needs a rank")
+    return Decision(Rule.ANYTHING_ELSE, "no other line applies")
+
+
+def _as_told(settings: Settings, topology: Topology, is_torchrun: bool) -> Decision | None:
+    for name in ("per_node", "per_worker", "local_rank_arg"):
+        if getattr(settings, name):
+            reason = f"{settings.given[name].source} is given"
+            return Decision(Rule.AS_TOLD, reason, runs_per_node=settings.per_node, is_an_order=True)
+    if is_torchrun:
+        return Decision(Rule.AS_TOLD, "it is a torchrun command", is_an_order=True)
+    return Decision(Rule.AS_TOLD, "the scheduler starts one task per worker") if topology.task else None
+
+
+def _lightning_if_it_must_spawn(scan: Scan, nproc: int | str, topology: Topology) -> str | None:
+    """Under torchrun it refuses a world of any other size than its own."""
+    if not (scan.lightning_ranks and isinstance(nproc, int)) or topology.resizable:
+        return None
+    return None if scan.lightning_ranks == nproc * topology.nnodes_max else LIGHTNING
