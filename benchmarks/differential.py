@@ -104,9 +104,10 @@ def _files(work, job):
 
 
 def _marked_lines(texts):
+    """Those that a verdict quotes follow a colon."""
     lines = defaultdict(list)
     for name, text in texts.items():
-        for writer, line in re.findall(r"@(\w+) (.*)", text):
+        for writer, line in re.findall(r"(?<!: )@(\w+) (.*)", text):
             lines[f"the lines of {writer} in {name}"].append(line)
     return lines
 
@@ -122,6 +123,8 @@ def judge(job, plain, launched):
     unlike = sorted(x for x in plain.kept.keys() | launched.kept.keys() if plain.kept.get(x) != launched.kept.get(x))
     # SIGTERM goes to a rank and not to its group, and a wrapper waits for it, so more may be saved.
     lost = [x for x in unlike if x in plain.kept and not _continues(x, plain.kept[x], launched.kept)]
+    if job.is_stopped:  # then what the job has detached gets SIGTERM too
+        lost = [name for name in lost if not name.startswith("upload.")]
     if lost or (unlike and not job.has_a_stop):
         return DIFFERENT, f"in {', '.join(lost or unlike)}"
     if job.is_stopped and launched.status != 128 + signal.SIGTERM:

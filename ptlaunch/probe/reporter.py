@@ -126,9 +126,10 @@ class Probe:
         is_alone = variables.ALONE in self._orders
         jobs_port = stacks.integer(self._orders.get(variables.STORE_PORT))
         waits_in_vain = call["agent_store"] and None not in (jobs_port, call["port"]) and call["port"] != jobs_port
-        hosts = waits_in_vain and (is_alone or call["world_size"] == 1)
         spawn = stacks.frame_of_spawn(init)
-        if name == _USE_AGENT_STORE and not (hosts and call["world_size"] == 1):
+        is_a_helper = self._is_child and call["world_size"] == 1 and not spawn
+        hosts = waits_in_vain and (is_alone or is_a_helper)
+        if name == _USE_AGENT_STORE and not (hosts and is_a_helper):
             self._ask({"joining": call, "spawn_index": spawn.f_locals.get("i") if spawn else None})
         call["agent_store"] &= not hosts
         if not (is_alone or hosts):

@@ -23,9 +23,12 @@ _TOOLS = frozenset(
         *("nvcc", "ibstat", "ibv_devinfo", "pip", "pip3", "apt", "apt-get", "ssh-keygen", "ls", "env", "printenv"),
         *("id", "whoami", "hostname", "uname", "date", "df", "du", "free", "ps", "which", "grep", "head", "tee"),
         *("mkdir", "touch", "chmod", "chown", "cp", "mv", "ln", "rm", "tar", "rsync", "curl", "wget", "git"),
+        *("seq", "sed", "awk", "sort", "uniq", "wc", "cut", "tr", "diff", "expr", "jq", "nproc", "stat", "dirname"),
+        *("basename", "realpath", "readlink", "mktemp", "rmdir", "sync", "md5sum", "sha256sum", "gzip", "gunzip"),
+        *("zip", "unzip", "xz", "zstd", "find", "aws", "gsutil", "s5cmd", "rclone", "azcopy", "lscpu", "getent"),
     }
 )
-_RUN_THEIR_ARGUMENTS = ("watch", "tmux", "screen", "supervisord", "jupyter")
+_RUN_THEIR_ARGUMENTS = ("watch", "tmux", "screen", "supervisord", "jupyter", "find", "awk")
 _NAMES_CODE = re.compile(r"python|\.(?:py|sh|ipynb|conf)\b|\./|\?|torchrun|launch|deepspeed")
 _CALL_TORCHRUN = {
     "llamafactory-cli": (),
