@@ -6,12 +6,10 @@ import sys
 from benchmarks import harness
 
 MODULES = ("sys", "os", "signal", "threading", "atexit", "gc", "subprocess")
-COUNT_IN_THE_RANK = {}
-"""Tests that count the threads or the descriptors of their own process, which has the probe's."""
 
 
 def passed(module, *launcher):
-    """Its tests that passed, and those that did not."""
+    """The names of its tests that did not fail."""
     with harness.lab() as lab:
         job = lab.pod("solo").run(
             "sh", "-c", '"$@"; exit', "-", *launcher, "python", "-m", "test", "-v", f"test_{module}"
@@ -29,9 +27,8 @@ def main(*modules):
     for module in modules or MODULES:
         plain = passed(module)
         lost = plain - passed(module, "ptlaunch", "--")
-        excused = {test for test in lost if test.rpartition(".")[2] in COUNT_IN_THE_RANK}
-        print(f"test_{module}: {len(plain) - len(lost)} of {len(plain)}; {len(excused)} count the probe", flush=True)
-        broken |= lost - excused
+        print(f"test_{module}: {len(plain) - len(lost)} of {len(plain)}", flush=True)
+        broken |= lost
     sys.exit("\n".join(sorted(broken)) or 0)
 
 

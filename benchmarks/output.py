@@ -1,4 +1,4 @@
-"""What it costs that standard error passes through the stand-in."""
+"""What it costs that standard error passes through the stand-in, as a pipe does and a file does not."""
 
 import subprocess
 import sys

@@ -200,9 +200,9 @@ _RUNNING = _stage(
         "worker-exit",
         "the worker's own",
         (
-            "A worker, or torchrun, exited with a code other than 0, and no uncaught exception was seen. If it called"
-            " sys.exit after catching one, as Hydra does, the finding names that exception and its line. A usage error"
-            " of argparse or click is not retried."
+            "A worker, or torchrun, exited with a code other than 0, and no uncaught exception was seen. A script that"
+            " catches one and calls sys.exit, as Hydra does, ends like this. A usage error of argparse or click is not"
+            " retried, unless the log is a terminal."
         ),
         "The evidence has what it printed last. With --no-probe, every exception ends like this.",
     ),

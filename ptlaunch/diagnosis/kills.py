@@ -64,7 +64,7 @@ def _reason(rank: RankState, order: Order | None, timeout: float, now: float) ->
     if not order:
         return None
     deadline = max(order.given_at, rank.signalled_at or order.given_at) + order.grace
-    if rank.lingers:
+    if rank.lingers and order.failed_at is not None:
         return Reason.LINGERED if now >= deadline + _LONGEST_LINGERING else None
     return Reason.OUT_OF_TIME if now >= deadline else None
 

@@ -19,7 +19,8 @@ def decide(
             return Decision(Rule.AS_TOLD, "torchrun's own rendezvous gives out the ranks")
         return Decision(Rule.STARTS_RANKS, f"it starts its own ranks with {launcher}", runs_per_node=True)
     has_no_count = settings.nproc_per_node is None and nproc != 1
-    if is_entrypoint and has_no_count and scan.may_never_ask and has_roll_call and not settings.no_probe:
+    can_be_held = has_roll_call and not (settings.no_probe or settings.virtual_local_rank)
+    if is_entrypoint and has_no_count and scan.may_never_ask and can_be_held:
         return Decision(Rule.UNTIL_IT_ASKS, "no count is given, and its text does not show that it needs a rank")
     return Decision(Rule.ANYTHING_ELSE, "no other line applies")
 

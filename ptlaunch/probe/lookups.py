@@ -12,15 +12,16 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 _SCANS = ("__iter__", "copy", "popitem")
 """The methods through which `os.environ` reads every variable."""
 _ABSENT = b"="
 """No variable can have this name."""
 
-Watcher = Callable[[str, FrameType], "bool | None"]
-"""Is given the name and the frame that looks it up. If it returns True, that one look-up finds nothing."""
+if TYPE_CHECKING:
+    Watcher = Callable[[str, FrameType], bool | None]
+    """Is given the name and the frame that looks it up. If it returns True, that one look-up finds nothing."""
 
 
 class Lookups:

@@ -12,12 +12,14 @@ from ptlaunch.model.events import Awaited, Events, Wait
 from ptlaunch.model.plan import Plan, Seat
 from ptlaunch.model.ranks import Failure, Raised
 from ptlaunch.model.readings import Step
+from ptlaunch.probe import readings as questions
 from ptlaunch.report.narrator import Narrator
 from ptlaunch.workers.worker import Worker
 
 _LONGEST_HOLD = 10.0
 """For the other workers to show whether they begin a launcher too. If they do so later, the job is stopped then."""
 _POLL = 0.05
+_LONGEST_LOOK = 2.0
 
 
 class Contradictions:
@@ -59,7 +61,7 @@ class Contradictions:
         """Returns once the process may take this step, which may be never."""
         if self._plan.decision.runs_per_node:
             await self._consider_per_node(worker, step)
-        elif launcher := self._launcher_in(worker, step):
+        elif (launcher := self._launcher_in(worker, step)) and not await _has_joined(worker):
             self._launchers.setdefault(worker, launcher)
             self._on_change()
             await self._hold(worker)
@@ -83,9 +85,6 @@ class Contradictions:
             self._launchers.setdefault(worker, step.launcher or contradictions.OWN_PROCESSES)
 
     def _launcher_in(self, worker: Worker, step: Step) -> str | None:
-        """What a worker starts once it has trained is a side job."""
-        if worker.has_joined:
-            return None
         if not (call := step.joining):
             return step.launcher
         if not call.agent_store:  # a helper's own world
@@ -110,3 +109,10 @@ class Contradictions:
             return self.nested_launcher is not None
         others = (worker for worker in self._workers if worker not in self._launchers)
         return not any(other.has_joined or other.sample.inits or not other.alive for other in others)
+
+
+async def _has_joined(worker: Worker) -> bool:
+    """What a worker starts after that is a side job. Only a fresh look shows whether it has just done so."""
+    if not worker.has_joined and worker.probe and worker.probe.probe_thread:
+        await asyncio.wait([worker.probe.ask(questions.LOOK)], timeout=_LONGEST_LOOK)
+    return worker.has_joined

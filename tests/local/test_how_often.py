@@ -100,6 +100,13 @@ def test_a_launcher_in_every_worker_is_refused_before_training_and_one_worker_ju
     assert said(solo("ptlaunch", "--warm", path).succeeds()) == WORLD_OF_TWO
 
 
+def test_a_launcher_that_every_worker_begins_after_training_is_a_side_job(start, script):
+    script("say('side job')", name="side.py")
+    body = f"{TRAINS}\nos.system(''.join(['torch', 'run']) + ' --standalone side.py')"
+    job = start("ptlaunch", "--warm", "--nproc-per-node=2", script(body, scripts.GROUP))
+    assert said(job.succeeds()) == ["side job", "side job", *WORLD_OF_TWO]
+
+
 def test_a_wrapper_may_give_each_worker_another_rank(start, script):
     script(TRAINS, scripts.GROUP)
     job = start("ptlaunch", "--nproc-per-node=2", "--", "sh", "-c", "RANK=$((1 - RANK)) python job.py; true")

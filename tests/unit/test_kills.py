@@ -25,6 +25,7 @@ STUCK = RankState(signalled_at=0, unwritten=6, stood=6)
         (RankState(lingers=True, unwritten=30), None, 30, Reason.SILENT),
         (RankState(lingers=True), AFTER_A_FAILURE, 600, None),
         (RankState(lingers=True), AFTER_A_FAILURE, 630, Reason.LINGERED),
+        (RankState(lingers=True), Order(given_at=0, grace=30), 30, Reason.OUT_OF_TIME),
         (RankState(lingers=True), Order(given_at=0, grace=0), 0, Reason.NO_TIME),
     ],
 )

@@ -137,6 +137,7 @@ WORK = "import torch.distributed as dist\ndef work(rank): dist.init_process_grou
         ("import subprocess\ncommand = ['torchrun'] + options\nsubprocess.check_call(command)", "torchrun"),
         ("import os\nos.execvp('deepspeed', ['deepspeed', *rest])", "deepspeed"),
         ("import torch\ndef export(i): pass\nwork(0)\ntorch.multiprocessing.spawn(export)", None),
+        ("import torch\ndef export(i): model.work()\ntorch.multiprocessing.spawn(export)", None),
         ("import torch, lib\ntorch.multiprocessing.spawn(lib.train)", None),
         ("import torch, os\nif 'LOCAL_RANK' not in os.environ: torch.multiprocessing.spawn(work)", None),
         ("import os\nif os.getenv('LOCAL_RANK') == '0': os.system('torchrun serve.py')", None),

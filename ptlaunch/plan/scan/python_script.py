@@ -81,6 +81,8 @@ class _Reader:
         self._definitions: dict[str, list[ast.AST]] = defaultdict(list)
         self._assigned: dict[str, ast.expr] = {}
         """The first value that each variable is given."""
+        self._holders = {"self", "cls"}
+        """The names whose attributes are the script's own code: these, and the modules beside it."""
         self._index(module, ast.walk(module))
         self._index_neighbours(read_neighbour)
 
@@ -117,7 +119,8 @@ class _Reader:
                 case ast.Import(names=names):
                     self._imported = {x.asname: x.name for x in names if x.asname} | self._imported
                 case ast.ImportFrom(module=package, names=names):
-                    self._imported = {x.asname or x.name: f"{package}.{x.name}" for x in names} | self._imported
+                    prefix = f"{package}." if package else ""
+                    self._imported = {x.asname or x.name: prefix + x.name for x in names} | self._imported
                 case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)) if node.value:
                     self._assigned.setdefault(name, node.value)
 
@@ -130,6 +133,7 @@ class _Reader:
                 tried.add(path)
                 if (source := read_neighbour(path)) and (neighbour := _parse(source)):
                     size += len(source)
+                    self._holders.add(path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2])
                     self._index(neighbour, neighbour.body)
                     pending.append((path.rpartition("/")[0], neighbour))
 
@@ -145,8 +149,9 @@ class _Reader:
         for root in pending:
             for node in ast.walk(root):
                 nodes[id(node)] = node
-                name = self._name(node).rpartition(".")[2]
-                if name not in followed:
+                holder, _, name = self._name(node).rpartition(".")
+                is_own_code = node is root or not holder or holder.rpartition(".")[2] in self._holders
+                if is_own_code and name not in followed:
                     followed.add(name)
                     pending += self._definitions.get(name, ())
                     if self._is_a_partial_call(self._assigned.get(name)):
