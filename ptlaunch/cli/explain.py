@@ -9,18 +9,19 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ptlaunch.diagnosis import logs, signatures
+from ptlaunch.diagnosis import signatures
 from ptlaunch.diagnosis.catalogue import PAGES
-from ptlaunch.diagnosis.logs import files
+from ptlaunch.explain import logs
+from ptlaunch.explain.history import reader as history
+from ptlaunch.explain.history import words
+from ptlaunch.explain.history.account import Account, accounts
+from ptlaunch.explain.history.page import document, saving
+from ptlaunch.explain.logs import files
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, bad_setting
 from ptlaunch.model.phrases import counted, listing, printable
 from ptlaunch.report import documents
 from ptlaunch.report.console import Console, render
-from ptlaunch.report.history import reader as history
-from ptlaunch.report.history import words
-from ptlaunch.report.history.account import Account, accounts
-from ptlaunch.report.history.page import document, saving
 
 _MOST_SYMPTOMS = 20
 _MOST_ATTEMPTS = 5

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from ptlaunch.diagnosis import logs
 from ptlaunch.diagnosis.catalogue import PAGES
+from ptlaunch.explain import logs
 from tests.lab.processes import ROOT
 
 HEALTHY, GUILTY = ((ROOT / f"tests/fixtures/{name}.log").read_text() for name in ("healthy-node", "guilty-node"))

@@ -8,8 +8,8 @@ import tracemalloc
 import pytest
 
 from ptlaunch.cli import explain
-from ptlaunch.diagnosis import logs
-from ptlaunch.diagnosis.logs import files
+from ptlaunch.explain import logs
+from ptlaunch.explain.logs import files
 from ptlaunch.model.finding import LaunchError
 
 LOG = '[rank1]: Traceback (most recent call last):\n[rank1]:   File "a.py", line 3, in f\n[rank1]: KeyError: größe\n'

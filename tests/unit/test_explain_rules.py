@@ -2,8 +2,8 @@
 
 import pytest
 
-from ptlaunch.diagnosis import logs
 from ptlaunch.diagnosis.catalogue import PAGES
+from ptlaunch.explain import logs
 from ptlaunch.model.finding import Finding
 from ptlaunch.report.console import render
 

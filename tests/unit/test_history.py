@@ -5,13 +5,13 @@ import tracemalloc
 
 import pytest
 
+from ptlaunch.explain.history import folding, reader, words
+from ptlaunch.explain.history.account import accounts
+from ptlaunch.explain.history.page import document
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome, terminated
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.timeline import Stage
-from ptlaunch.report.history import folding, reader, words
-from ptlaunch.report.history.account import accounts
-from ptlaunch.report.history.page import document
 from tests.lab import memory
 from tests.lab.histories import EPOCH, REAL, STRAGGLER, Job, large_job, long_job, raised
 

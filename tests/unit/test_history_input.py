@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from ptlaunch.cli import explain
+from ptlaunch.explain.history import reader
+from ptlaunch.explain.history.account import accounts
+from ptlaunch.explain.history.page import document
 from ptlaunch.model.finding import LaunchError
-from ptlaunch.report.history import reader
-from ptlaunch.report.history.account import accounts
-from ptlaunch.report.history.page import document
 from tests.lab.histories import REAL, Job, raised
 
 EVENTS, REPORT = (REAL / "events.jsonl").read_text(), (REAL / "report.json").read_text()

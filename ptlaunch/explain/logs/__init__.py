@@ -1,0 +1,10 @@
+"""Finds the cause of a failure in saved logs.
+
+`files` makes lines of bytes, and `lines` takes their wrappers off. A `Log` hands each line to the parsers (`errors`,
+`endings`, `verdicts`, `watchdog`), which keep a bounded number of records. `runs` chooses the records of the last run,
+and `rules` names the cause. If none does, `doubts` weighs the log's `complaints`.
+"""
+
+from ptlaunch.explain.logs.reader import Reader
+
+__all__ = ["Reader"]
