@@ -15,15 +15,14 @@ import click
 from ptlaunch import bundled, platforms
 from ptlaunch.agent import control
 from ptlaunch.cli import parsing, planning, run
-from ptlaunch.diagnosis import speeds
-from ptlaunch.doctor import this_node
+from ptlaunch.doctor import speeds, this_node
 from ptlaunch.doctor.check import Check
-from ptlaunch.doctor.unmanaged_jobs import check as check_unmanaged_jobs
-from ptlaunch.host import unmanaged_jobs
+from ptlaunch.doctor.unmanaged import search
+from ptlaunch.doctor.unmanaged.checks import check as check_unmanaged_jobs
+from ptlaunch.doctor.unmanaged.jobs import Meeting, UnmanagedProcess
 from ptlaunch.model import exits, values
 from ptlaunch.model.events import Events
 from ptlaunch.model.finding import LaunchError
-from ptlaunch.model.unmanaged_jobs import Meeting, UnmanagedProcess
 from ptlaunch.plan import settings as merging
 from ptlaunch.plan import topology
 from ptlaunch.platforms.environment import Environment
@@ -96,13 +95,11 @@ def _own_jobs() -> list[Check]:
 
 
 async def _unmanaged_jobs() -> list[Check]:
-    found = [
-        (process, meeting) for process in await asyncio.to_thread(unmanaged_jobs.find) if (meeting := _meeting(process))
-    ]
+    found = [(process, meeting) for process in await asyncio.to_thread(search.find) if (meeting := _meeting(process))]
     host = socket.gethostname()
     checks = await check_unmanaged_jobs(found, platforms.detect(Environment(os.environ, host)), host)
     if any(process.kind == "worker" and not process.stack for process, _ in found):
-        why = "py-spy needs the SYS_PTRACE capability" if unmanaged_jobs.py_spy() else "install py-spy to see them"
+        why = "py-spy needs the SYS_PTRACE capability" if search.py_spy() else "install py-spy to see them"
         checks.append(Check("stacks", f"not read: {why}"))
     return checks
 

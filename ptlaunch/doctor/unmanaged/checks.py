@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Sequence
 
-from ptlaunch.diagnosis import unmanaged_jobs
 from ptlaunch.doctor.check import Check
 from ptlaunch.doctor.master import try_master
+from ptlaunch.doctor.unmanaged import rules
+from ptlaunch.doctor.unmanaged.jobs import Meeting, UnmanagedProcess
 from ptlaunch.model import phrases, values
 from ptlaunch.model.claims import Claims
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import Topology
-from ptlaunch.model.unmanaged_jobs import Meeting, UnmanagedProcess
 from ptlaunch.net import dial
 
 Found = tuple[UnmanagedProcess, Meeting]
@@ -25,7 +25,7 @@ async def check(found: Sequence[Found], claims: Claims, host: str) -> list[Check
         if process.kind == "worker":
             jobs.setdefault((meeting.addr, meeting.port), []).append((process, meeting))
     for workers in jobs.values():
-        if finding := unmanaged_jobs.running(workers, host):
+        if finding := rules.running(workers, host):
             checks.append(Check("workers", "waiting", (finding,)))
     return checks
 
@@ -34,7 +34,7 @@ async def _check_process(one: Found, found: Sequence[Found], claims: Claims, hos
     process, meeting = one
     finding = _trains_alone(process, meeting)
     if not finding and process.idle and meeting.port and _is_forming(one, found, host):
-        finding = unmanaged_jobs.forming(process, meeting, await _obstacle(meeting, claims))
+        finding = rules.forming(process, meeting, await _obstacle(meeting, claims))
     return Check(f"process {process.pid}", _describe(process, meeting, host), (finding,) if finding else ())
 
 
@@ -43,7 +43,7 @@ def _describe(process: UnmanagedProcess, meeting: Meeting, host: str) -> str:
     where = f"of {meeting.size}, meeting {place}"
     if process.kind == "torchrun":
         return f"torchrun, node {'?' if meeting.rank is None else meeting.rank} {where}"
-    seen = unmanaged_jobs.view(process, meeting, host)
+    seen = rules.view(process, meeting, host)
     at = f" at {seen.sample.where}" if seen.sample.where else ""
     return f"rank {meeting.rank} {where}; {seen.sample.operation or seen.phase}{at}"
 
@@ -53,9 +53,9 @@ def _is_forming(one: Found, found: Sequence[Found], host: str) -> bool:
     if process.kind == "torchrun":
         return not any(_is_worker_of(other, one) for other in found)
     has_torchrun = any(other.kind == "torchrun" and other.pid == process.parent for other, _ in found)
-    if has_torchrun or unmanaged_jobs.has_met(process, meeting):
+    if has_torchrun or rules.has_met(process, meeting):
         return False
-    return not process.stack or unmanaged_jobs.view(process, meeting, host).phase != "starting"
+    return not process.stack or rules.view(process, meeting, host).phase != "starting"
 
 
 def _is_worker_of(candidate: Found, torchrun: Found) -> bool:

@@ -11,10 +11,10 @@ from typing import Literal
 
 import psutil
 
+from ptlaunch.doctor.unmanaged.jobs import Socket, UnmanagedProcess
 from ptlaunch.host import processes
 from ptlaunch.model.plan import RUN_DIR_VARIABLE
 from ptlaunch.model.ranks import Frame
-from ptlaunch.model.unmanaged_jobs import Socket, UnmanagedProcess
 from ptlaunch.supervisor import commands
 
 _WATCH = 0.5

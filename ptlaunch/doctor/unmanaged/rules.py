@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ptlaunch.diagnosis import phases, stalls
+from ptlaunch.doctor.unmanaged.jobs import Meeting, UnmanagedProcess
 from ptlaunch.model import phrases, values
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.ranks import Condition, Phase, RankView, Sample, users_frame
-from ptlaunch.model.unmanaged_jobs import Meeting, UnmanagedProcess
 
 
 def _to_store(process: UnmanagedProcess, port: int) -> bool:

@@ -1,0 +1,1 @@
+"""Finds and diagnoses jobs that ptlaunch did not start."""
