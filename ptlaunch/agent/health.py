@@ -4,8 +4,8 @@ import asyncio
 import math
 from collections.abc import Callable
 
-from ptlaunch.diagnosis import memory
-from ptlaunch.diagnosis.examinations import Aftermath
+from ptlaunch.diagnosis.hardware import memory
+from ptlaunch.diagnosis.hardware.examinations import Aftermath
 from ptlaunch.health.examiner import Examiner
 from ptlaunch.host import cgroups, gpus
 from ptlaunch.model.events import Found

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ptlaunch.agent import own_rendezvous
 from ptlaunch.agent.store_port import StorePort
-from ptlaunch.diagnosis import verdict
+from ptlaunch.diagnosis.failure import verdict
 from ptlaunch.host import network
 from ptlaunch.model.events import Awaited, Found, PortMoved, Wait
 from ptlaunch.model.finding import Finding, LaunchError

@@ -13,7 +13,7 @@ from dataclasses import replace
 from ptlaunch.agent import control
 from ptlaunch.agent.node import Node
 from ptlaunch.agent.signals import Signals
-from ptlaunch.diagnosis import spawning
+from ptlaunch.diagnosis.failure import spawning
 from ptlaunch.host import network
 from ptlaunch.model import phrases
 from ptlaunch.model.events import Awaited, Events, Wait

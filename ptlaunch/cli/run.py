@@ -14,7 +14,7 @@ import click
 from ptlaunch.agent.signals import Signals
 from ptlaunch.cli import parsing, planning
 from ptlaunch.cli.ending import FOR_EVENTS, POLL, Result, conclude, flush_log
-from ptlaunch.diagnosis import spawning
+from ptlaunch.diagnosis.failure import spawning
 from ptlaunch.host import ancestors
 from ptlaunch.model import exits
 from ptlaunch.model.events import Events, Found

@@ -5,8 +5,8 @@ import contextlib
 import resource
 from dataclasses import replace
 
-from ptlaunch.diagnosis import fabric
-from ptlaunch.diagnosis import memory as memory_rules
+from ptlaunch.diagnosis.hardware import fabric
+from ptlaunch.diagnosis.hardware import memory as memory_rules
 from ptlaunch.doctor.check import Check
 from ptlaunch.doctor.master import try_master
 from ptlaunch.health.examiner import narrated

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ptlaunch.diagnosis import fabric, gpu_health
-from ptlaunch.diagnosis.gpu_health import Kind
+from ptlaunch.diagnosis.hardware import fabric, gpu_health
+from ptlaunch.diagnosis.hardware.gpu_health import Kind
 from ptlaunch.host import fabric as host_fabric
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Outcome

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from ptlaunch.diagnosis import examinations, fabric, gpu_health
-from ptlaunch.diagnosis.examinations import Aftermath
-from ptlaunch.diagnosis.gpu_health import Kind, Sign
+from ptlaunch.diagnosis.hardware import examinations, fabric, gpu_health
+from ptlaunch.diagnosis.hardware.examinations import Aftermath
+from ptlaunch.diagnosis.hardware.gpu_health import Kind, Sign
 from ptlaunch.health import at_the_start
 from ptlaunch.health.site_checks import SiteCheck
 from ptlaunch.health.xids import XidWatcher

@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Mapping
 
-from ptlaunch.diagnosis import last_words
+from ptlaunch.diagnosis.failure import last_words
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.supervisor import kernel, reaper

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from ptlaunch.diagnosis import memory
+from ptlaunch.diagnosis.hardware import memory
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall.messages import Report
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ptlaunch.diagnosis import memory
+from ptlaunch.diagnosis.hardware import memory
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.hardware import MemoryUse
 from ptlaunch.rollcall.messages import Report

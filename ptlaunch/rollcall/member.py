@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ptlaunch.diagnosis import memory
+from ptlaunch.diagnosis.hardware import memory
 from ptlaunch.model import events, exits, phrases
 from ptlaunch.model.events import Awaited, Wait
 from ptlaunch.model.finding import Finding, Outcome, node_lost, terminated

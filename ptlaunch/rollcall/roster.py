@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ptlaunch.diagnosis import memory
+from ptlaunch.diagnosis.hardware import memory
 from ptlaunch.model import phrases, values
 from ptlaunch.model.finding import Finding, Outcome, node_lost
 from ptlaunch.model.plan import Topology

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import psutil
 
-from ptlaunch.diagnosis import spawning
+from ptlaunch.diagnosis.failure import spawning
 from ptlaunch.model import phrases
 from ptlaunch.model.events import Awaited, Found, LeftoversEnded, Wait
 from ptlaunch.model.finding import Finding

@@ -7,7 +7,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ptlaunch.diagnosis import contradictions
+from ptlaunch.diagnosis.failure import contradictions
 from ptlaunch.model.events import Awaited, Events, Wait
 from ptlaunch.model.plan import Plan, Seat
 from ptlaunch.model.ranks import Failure, Raised

@@ -1,10 +1,10 @@
-"""What has gone wrong with one group's processes. It gathers the evidence; `diagnosis/deaths.py` explains it."""
+"""What has gone wrong with one group's processes. It gathers the evidence; `diagnosis/failure/deaths.py` explains it."""
 
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ptlaunch.diagnosis import deaths, reasons, spawning
+from ptlaunch.diagnosis.failure import deaths, reasons, spawning
 from ptlaunch.host import cgroups
 from ptlaunch.model import exits
 from ptlaunch.model.events import Events, Found

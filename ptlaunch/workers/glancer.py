@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from ptlaunch.diagnosis.progress import Progress
 from ptlaunch.diagnosis.slow import glances
+from ptlaunch.diagnosis.stall.progress import Progress
 from ptlaunch.host import processes
 from ptlaunch.model.pace import Seen
 from ptlaunch.model.readings import Reading

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptlaunch.diagnosis import phases
+from ptlaunch.diagnosis.stall import phases
 from ptlaunch.host import gpus, processes
 from ptlaunch.model.hardware import Gpu
 from ptlaunch.model.plan import Plan

@@ -8,8 +8,9 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ptlaunch.diagnosis import dumps, work
-from ptlaunch.diagnosis.progress import Progress
+from ptlaunch.diagnosis import dumps
+from ptlaunch.diagnosis.stall import work
+from ptlaunch.diagnosis.stall.progress import Progress
 from ptlaunch.host import processes, usage
 from ptlaunch.model.ranks import InitCall, Thread
 from ptlaunch.model.readings import Hello, Look, Reading, Update, World

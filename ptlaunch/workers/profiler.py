@@ -5,8 +5,8 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptlaunch.diagnosis import phases
 from ptlaunch.diagnosis.slow import profiles
+from ptlaunch.diagnosis.stall import phases
 from ptlaunch.host import cgroups, gpus, processes
 from ptlaunch.model.hardware import Gpu
 from ptlaunch.model.pace import Brakes, HeldGpu, Profile, Profiles, Seen

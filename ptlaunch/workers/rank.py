@@ -8,10 +8,10 @@ from collections import deque
 from dataclasses import replace
 
 from ptlaunch.diagnosis import dumps
-from ptlaunch.diagnosis.last_words import LastWords
-from ptlaunch.diagnosis.progress import Progress
+from ptlaunch.diagnosis.failure.last_words import LastWords
 from ptlaunch.diagnosis.slow import glances
-from ptlaunch.diagnosis.work import Rest
+from ptlaunch.diagnosis.stall.progress import Progress
+from ptlaunch.diagnosis.stall.work import Rest
 from ptlaunch.model import exits
 from ptlaunch.model.pace import GLANCES_OF_A_PACE, Seen
 from ptlaunch.model.ranks import WAITING_PHASES, InitCall, Pace, Phase, Raised, RankView, Sample

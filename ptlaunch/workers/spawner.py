@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import tenacity
 
-from ptlaunch.diagnosis import spawning
+from ptlaunch.diagnosis.failure import spawning
 from ptlaunch.model.events import Events, StartingCold, TemplateDropped
 from ptlaunch.model.plan import Plan
 from ptlaunch.plan import torchrun

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ptlaunch.diagnosis import deaths, kills
-from ptlaunch.diagnosis.kills import Reason
+from ptlaunch.diagnosis.failure import deaths, kills
+from ptlaunch.diagnosis.failure.kills import Reason
 from ptlaunch.host import usage
 from ptlaunch.model import exits
 from ptlaunch.model.events import RankKilled, RankLingers

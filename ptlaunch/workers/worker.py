@@ -5,8 +5,8 @@ import contextlib
 import signal
 from collections.abc import Sequence
 
-from ptlaunch.diagnosis import last_words
-from ptlaunch.diagnosis.last_words import Stream
+from ptlaunch.diagnosis.failure import last_words
+from ptlaunch.diagnosis.failure.last_words import Stream
 from ptlaunch.host import processes
 from ptlaunch.model.plan import RUN_DIR_VARIABLE
 from ptlaunch.model.ranks import RankView

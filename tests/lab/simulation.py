@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ptlaunch.agent.clock import AwakeClock
-from ptlaunch.diagnosis import verdict
+from ptlaunch.diagnosis.failure import verdict
 from ptlaunch.model.claims import Claims
 from ptlaunch.model.events import Wait
 from ptlaunch.model.finding import Finding, Outcome

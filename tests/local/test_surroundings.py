@@ -181,7 +181,7 @@ def test_a_command_on_a_hung_mount_leaves_the_launcher_awake(start, script):
 def test_a_program_that_is_still_being_written_is_tried_again(start, tmp_path):
     program = shutil.copy("/bin/true", tmp_path / "true")
     launcher = patched(
-        "import ptlaunch.diagnosis.spawning as s; plain = s.may_pass\n"
+        "import ptlaunch.diagnosis.failure.spawning as s; plain = s.may_pass\n"
         "s.may_pass = lambda error: print('try', flush=True) or plain(error)"
     )
     with open(program, "ab"):
@@ -260,7 +260,7 @@ BOOM = "def boom(*_, **__): raise KeyError('planted')\n"
 SIDE_WORK = {
     "survey": "import ptlaunch.workers.inspection as i; i._with_sighting = boom",
     "view": "import ptlaunch.rollcall.overview as o; o.running = boom",
-    "diagnosis": "import ptlaunch.diagnosis.verdict as v; v.mismatch = boom",
+    "diagnosis": "import ptlaunch.diagnosis.failure.verdict as v; v.mismatch = boom",
     "sampling": "import ptlaunch.workers.worker as w; w.Worker.poll = boom",
     "probe": "import ptlaunch.workers.worker as w; w.Worker.take = boom",
     "wording": "import ptlaunch.report.wording as w; plain = w.of\n"

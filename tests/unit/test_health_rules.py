@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis import fabric, gpu_health
-from ptlaunch.diagnosis.gpu_health import Kind
+from ptlaunch.diagnosis.hardware import fabric, gpu_health
+from ptlaunch.diagnosis.hardware.gpu_health import Kind
 from ptlaunch.host import fabric as host_fabric
 from ptlaunch.host import nccl
 from ptlaunch.model.claims import Task

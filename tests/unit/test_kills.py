@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis.kills import Order, RankState, Reason, decide
+from ptlaunch.diagnosis.failure.kills import Order, RankState, Reason, decide
 
 AFTER_A_FAILURE = Order(given_at=0, grace=30, failed_at=0)
 STUCK = RankState(signalled_at=0, unwritten=6, stood=6)

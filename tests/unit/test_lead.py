@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis import verdict
+from ptlaunch.diagnosis.failure import verdict
 from ptlaunch.model.claims import Claim
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.ranks import AttemptRecord

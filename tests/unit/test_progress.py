@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis import dumps, work
-from ptlaunch.diagnosis.progress import Progress
+from ptlaunch.diagnosis import dumps
+from ptlaunch.diagnosis.stall import work
+from ptlaunch.diagnosis.stall.progress import Progress
 from ptlaunch.model.host import TorchBuild
 from ptlaunch.model.ranks import Frame, Group, Operation
 from ptlaunch.model.readings import Look, Reading

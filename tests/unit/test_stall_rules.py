@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis import idleness, stalls
+from ptlaunch.diagnosis.stall import idleness, stalls
 from ptlaunch.model import codec
 from ptlaunch.model.ranks import Condition, Frame, Group, Operation, RankView, Sample, Stillness
 from tests.lab.processes import ROOT

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ptlaunch.diagnosis import gpu_health
+from ptlaunch.diagnosis.hardware import gpu_health
 from ptlaunch.diagnosis.slow import profiles
 from ptlaunch.model import phrases
 from ptlaunch.model.pace import Brakes, Profile, Profiles

@@ -5,7 +5,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from ptlaunch.diagnosis import phases
+from ptlaunch.diagnosis.stall import phases
 from ptlaunch.model.pace import Activity, RankWindow, Seen
 from ptlaunch.model.ranks import Frame, Group, Pace
 from ptlaunch.model.readings import Glance

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ptlaunch.diagnosis import phases, stalls
+from ptlaunch.diagnosis.stall import phases, stalls
 from ptlaunch.doctor.unmanaged.jobs import Meeting, UnmanagedProcess
 from ptlaunch.model import phrases, values
 from ptlaunch.model.finding import Finding

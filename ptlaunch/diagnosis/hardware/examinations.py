@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ptlaunch.diagnosis import gpu_health
-from ptlaunch.diagnosis.gpu_health import Kind, Sign
+from ptlaunch.diagnosis.hardware import gpu_health
+from ptlaunch.diagnosis.hardware.gpu_health import Kind, Sign
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import Examination, Gpu

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ptlaunch.diagnosis import deaths, places, waits
-from ptlaunch.diagnosis.waits import Wait
+from ptlaunch.diagnosis.failure import deaths
+from ptlaunch.diagnosis.stall import places, waits
+from ptlaunch.diagnosis.stall.waits import Wait
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.ranks import Operation, RankView

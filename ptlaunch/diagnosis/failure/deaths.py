@@ -4,8 +4,9 @@ import re
 import signal
 from dataclasses import dataclass, replace
 
-from ptlaunch.diagnosis import reasons, signatures
-from ptlaunch.diagnosis.last_words import LastWords
+from ptlaunch.diagnosis import signatures
+from ptlaunch.diagnosis.failure import reasons
+from ptlaunch.diagnosis.failure.last_words import LastWords
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
 from ptlaunch.model.host import MemoryState

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptlaunch.diagnosis import collectives, places, signatures
+from ptlaunch.diagnosis import signatures
+from ptlaunch.diagnosis.stall import collectives, places
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.ranks import RankView, users_frame

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ptlaunch.diagnosis import collectives, deaths, places, stalls, waits
+from ptlaunch.diagnosis.failure import deaths
+from ptlaunch.diagnosis.stall import collectives, places, stalls, waits
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.ranks import RankView

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ptlaunch.diagnosis import places
+from ptlaunch.diagnosis.stall import places
 from ptlaunch.model.ranks import Group, Operation, RankView
 
 _STILL = 0.5

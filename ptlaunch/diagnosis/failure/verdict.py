@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptlaunch.diagnosis import idleness, mismatches, stalls
+from ptlaunch.diagnosis.stall import idleness, mismatches, stalls
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.ranks import Failure, RankView

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ptlaunch.diagnosis import phases
+from ptlaunch.diagnosis.stall import phases
 from ptlaunch.model.ranks import SAMPLING_LAG, Sample, Stillness
 from ptlaunch.model.readings import Look, Reading
 

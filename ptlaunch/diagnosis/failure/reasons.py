@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ptlaunch.diagnosis import signatures
-from ptlaunch.diagnosis.last_words import LastWords
+from ptlaunch.diagnosis.failure.last_words import LastWords
 from ptlaunch.diagnosis.signatures import Signature
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome

@@ -1,0 +1,1 @@
+"""Why a worker or an attempt failed."""

@@ -1,0 +1,1 @@
+"""Why a job has stopped moving."""
