@@ -26,9 +26,9 @@ from ptlaunch.rollcall import orders as o
 from ptlaunch.rollcall.member import Member
 from ptlaunch.rollcall.member_states import State
 from ptlaunch.supervisor.standin_socket import StandIn
-from ptlaunch.workers import inspection, profiler
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.services import Services
+from ptlaunch.workers.watching import inspection, profiler
 
 _LOG_WAIT_AT_THE_END = 1.0
 

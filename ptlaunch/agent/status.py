@@ -13,8 +13,8 @@ from ptlaunch.rollcall import overview, profiling, surveys
 from ptlaunch.rollcall.contact import Link
 from ptlaunch.rollcall.member import Member
 from ptlaunch.rollcall.messages import Ask, AskProfile, ProfileView, TakeProfile, View
-from ptlaunch.workers import inspection, profiler
 from ptlaunch.workers.group import WorkerGroup
+from ptlaunch.workers.watching import inspection, profiler
 
 _BEFORE_OWN_LOOK = 2.0
 _LEADS_TIME = surveys.DEADLINE + 0.7

@@ -11,7 +11,7 @@ from ptlaunch.model.events import Events, Found
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import Plan
 from ptlaunch.model.ranks import Failure
-from ptlaunch.workers.adoption import AdoptedRank
+from ptlaunch.workers.adopted.adoption import AdoptedRank
 from ptlaunch.workers.contradictions import Contradictions
 from ptlaunch.workers.rank import Rank
 from ptlaunch.workers.worker import Worker

@@ -18,7 +18,7 @@ from ptlaunch.rollcall.orders import WorkersStatus
 from ptlaunch.supervisor.children import Launch, send_signal
 from ptlaunch.supervisor.standin_socket import StandIn
 from ptlaunch.supervisor.threads import start_thread
-from ptlaunch.workers.adoption import AdoptedRank
+from ptlaunch.workers.adopted.adoption import AdoptedRank
 from ptlaunch.workers.clean_up import CleanUp
 from ptlaunch.workers.failures import Failures
 from ptlaunch.workers.rank import Rank
@@ -26,7 +26,7 @@ from ptlaunch.workers.ranks_here import RanksHere
 from ptlaunch.workers.services import Services
 from ptlaunch.workers.stopping import Stopping
 from ptlaunch.workers.torchrun_process import TorchrunProcess
-from ptlaunch.workers.work_meter import WorkMeter
+from ptlaunch.workers.watching.work_meter import WorkMeter
 from ptlaunch.workers.worker import Worker
 
 _LAST_WORDS = 0.2

@@ -17,7 +17,7 @@ from ptlaunch.model.readings import Hello, Look, Reading, Update, World
 from ptlaunch.probe import readings as questions
 from ptlaunch.probe.descriptors import STACK_SIGNAL
 from ptlaunch.supervisor.children import send_signal
-from ptlaunch.workers.glancer import Glancer
+from ptlaunch.workers.watching.glancer import Glancer
 
 _HALF_OF_ANSWER_TIME = 0.5
 _DUMP_TIMEOUT = 0.5

@@ -11,7 +11,7 @@ from ptlaunch.model.readings import Step, Update
 from ptlaunch.probe import variables
 from ptlaunch.supervisor.standin_socket import StandIn
 from ptlaunch.supervisor.threads import start_thread
-from ptlaunch.workers.adoption import AdoptedRank, Adoption
+from ptlaunch.workers.adopted.adoption import AdoptedRank, Adoption
 from ptlaunch.workers.census import Census
 from ptlaunch.workers.contradictions import Contradictions
 from ptlaunch.workers.first_copy import FirstCopy

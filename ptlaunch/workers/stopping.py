@@ -13,7 +13,7 @@ from ptlaunch.model import exits
 from ptlaunch.model.events import RankKilled, RankLingers
 from ptlaunch.probe import readings as questions
 from ptlaunch.supervisor.nonblocking import in_thread
-from ptlaunch.workers.adopted_stop import AdoptedStop
+from ptlaunch.workers.adopted.stop import AdoptedStop
 from ptlaunch.workers.failures import Failures
 from ptlaunch.workers.rank import Rank
 from ptlaunch.workers.ranks_here import RanksHere

@@ -258,7 +258,7 @@ def test_an_unkillable_worker_is_named_and_no_attempt_starts_beside_it(start, sc
 
 BOOM = "def boom(*_, **__): raise KeyError('planted')\n"
 SIDE_WORK = {
-    "survey": "import ptlaunch.workers.inspection as i; i._with_sighting = boom",
+    "survey": "import ptlaunch.workers.watching.inspection as i; i._with_sighting = boom",
     "view": "import ptlaunch.rollcall.overview as o; o.running = boom",
     "diagnosis": "import ptlaunch.diagnosis.failure.verdict as v; v.mismatch = boom",
     "sampling": "import ptlaunch.workers.worker as w; w.Worker.poll = boom",
@@ -294,7 +294,7 @@ def test_a_bug_in_vital_work_lets_the_workers_save_and_is_reported(start, script
 
 
 def test_a_storm_of_status_requests_is_answered_whole(start, script, touch):
-    counting = "import ptlaunch.workers.inspection as i; plain = i.views\n"
+    counting = "import ptlaunch.workers.watching.inspection as i; plain = i.views\n"
     counting += "i.views = lambda *args: print('survey', flush=True) or plain(*args)"
     job = start(*patched(counting), "--per-node", script(scripts.HOLD))
     job.says("^up")

@@ -8,7 +8,7 @@ import signal
 from ptlaunch.host import processes
 from ptlaunch.probe.parking import PARK_SIGNAL
 from ptlaunch.supervisor.children import send_signal
-from ptlaunch.workers.adoption import Adoption
+from ptlaunch.workers.adopted.adoption import Adoption
 
 
 class AdoptedStop:

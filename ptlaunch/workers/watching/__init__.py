@@ -1,0 +1,1 @@
+"""Asks the probes what the ranks are doing: samples, profiles and stacks."""
