@@ -14,11 +14,11 @@ from ptlaunch.model.plan import Plan
 from ptlaunch.plan import torchrun
 from ptlaunch.supervisor.children import Children, Launch, OnExit
 from ptlaunch.supervisor.nonblocking import in_thread
-from ptlaunch.supervisor.template import ForkLost, Template, Unavailable
+from ptlaunch.warm.template import ForkLost, Template, Unavailable
 from ptlaunch.workers.probes import BOOT_FOLDER
 
 if TYPE_CHECKING:
-    from ptlaunch.workers.preloading import Preloading
+    from ptlaunch.warm.preloading import Preloading
 
 _TRIES = 12
 _BETWEEN_TRIES = 0.25
@@ -50,7 +50,7 @@ class Spawner:
             self._events.emit(TemplateDropped(f"it could not be started ({error.strerror})"))
             return
         if self._warm and plan.settings.preload:
-            from ptlaunch.workers.preloading import Preloading
+            from ptlaunch.warm.preloading import Preloading
 
             self._preloading = Preloading(plan, self._events, self.template)
 
@@ -109,12 +109,12 @@ class Spawner:
         return None
 
     async def _fork_worker(self, template: Template, launch: Launch, on_exit: OnExit) -> int | None:
-        from ptlaunch.supervisor import warm_checks
+        from ptlaunch.warm import checks
 
         command, loaded = self._plan.command, await template.ready()
         inherited = {**template.env, **loaded.set_by_imports}
         obstacle = await in_thread(
-            warm_checks.import_obstacle, command, launch.env, inherited, loaded.variables, loaded.modules
+            checks.import_obstacle, command, launch.env, inherited, loaded.variables, loaded.modules
         )
         if obstacle:
             self._start_cold(obstacle)
@@ -126,7 +126,7 @@ class Spawner:
             kind=command.kind,
             probe=None if self._plan.settings.no_probe else os.path.join(BOOT_FOLDER, "sitecustomize.py"),
             log=self._preloading.log_for(launch.env) if self._preloading else None,
-            prefixes=warm_checks.READ_IN_C,
+            prefixes=checks.READ_IN_C,
         )
 
     def _why_no_template(self) -> str | None:
@@ -137,9 +137,9 @@ class Spawner:
         return None if self.children.adopts_orphans else "forking needs Linux"
 
     def _can_be_warm(self) -> bool:
-        from ptlaunch.supervisor import warm_checks
+        from ptlaunch.warm import checks
 
-        obstacle = self._why_no_template() or warm_checks.command_obstacle(self._plan.command, self._plan.environment)
+        obstacle = self._why_no_template() or checks.command_obstacle(self._plan.command, self._plan.environment)
         if obstacle:
             self._start_cold(obstacle)
         return obstacle is None

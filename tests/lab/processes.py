@@ -14,7 +14,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 TRAIN = ROOT / "examples" / "train.py"
-OWN_TRACEBACK = r'File ".*/ptlaunch/(?!probe/|doctor/allreduce|supervisor/(template|warm)_main)(\w+/)+\w+\.py'
+OWN_TRACEBACK = r'File ".*/ptlaunch/(?!probe/|doctor/allreduce|warm/(template|warm)_main)(\w+/)+\w+\.py'
 PYTHONS = [sys.executable, *os.environ.get("TEST_PYTHONS", "").split()]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 120))
 

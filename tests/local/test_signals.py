@@ -91,7 +91,7 @@ def is_asked_to_fork(template):
 
 def test_a_pause_during_a_fork_starts_torchrun_once(start, script, touch):
     job = start(
-        *patched("import ptlaunch.supervisor.template as t; t._FORK_TIMEOUT = 4"), "--max-restarts=1", script(RESTARTS)
+        *patched("import ptlaunch.warm.template as t; t._FORK_TIMEOUT = 4"), "--max-restarts=1", script(RESTARTS)
     )
     job.says("^up 0")
     template = template_of(job)
@@ -107,7 +107,7 @@ def test_a_pause_during_a_fork_starts_torchrun_once(start, script, touch):
 
 def test_a_fork_that_is_killed_before_it_reports_is_replaced_at_once(start, script, touch):
     job = start(
-        *patched("import ptlaunch.supervisor.template as t; t._FORK_TIMEOUT = 3600"),
+        *patched("import ptlaunch.warm.template as t; t._FORK_TIMEOUT = 3600"),
         "--max-restarts=1",
         script(RESTARTS),
     )

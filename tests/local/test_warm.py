@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ptlaunch.plan.command import of_python
-from ptlaunch.supervisor import warm_checks
+from ptlaunch.warm import checks
 from tests.lab import scripts
 from tests.lab.processes import TRAIN, is_gone, until
 
@@ -85,14 +85,14 @@ def test_what_can_be_seen_beforehand(tmp_path, files, why):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     env = {"OMP_NUM_THREADS": "1"}
-    found = warm_checks.import_obstacle(
+    found = checks.import_obstacle(
         of_python(["python", str(tmp_path / "job.py")]), env, env, {"TORCH_LOGS": "torch"}, ["sympy"]
     )
     assert why in found if why else found is None
 
 
 def test_another_interpreter_is_an_obstacle():
-    assert "not ptlaunch's own" in warm_checks.command_obstacle(of_python(["/opt/other/python", "job.py"]), {})
+    assert "not ptlaunch's own" in checks.command_obstacle(of_python(["/opt/other/python", "job.py"]), {})
 
 
 def test_a_variable_that_is_set_unseen_gets_a_warning(start, script):

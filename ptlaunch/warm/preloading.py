@@ -9,9 +9,9 @@ from typing import Any
 from ptlaunch.model.events import Events, Found, Preloaded
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import RUN_DIR_VARIABLE, Command, Plan
-from ptlaunch.supervisor import import_log, warm_checks
 from ptlaunch.supervisor.nonblocking import in_thread
-from ptlaunch.supervisor.template import Contents, Template
+from ptlaunch.warm import checks, import_log
+from ptlaunch.warm.template import Contents, Template
 
 _AUTO = "auto"
 _MOST_LOG_BYTES = 2**22
@@ -38,7 +38,7 @@ class Preloading:
     def log_for(self, env: Mapping[str, str]) -> str | None:
         """Where a worker with this environment is to note its imports, if anywhere."""
         if _AUTO in self._plan.settings.preload:
-            self._differing |= warm_checks.differing(env, self._template.env)
+            self._differing |= checks.differing(env, self._template.env)
             self._log = os.path.join(env[RUN_DIR_VARIABLE], import_log.NAME)
         return self._log
 
@@ -72,7 +72,7 @@ class Preloading:
 def _order_for_named(named: list[str], command: Command) -> dict[str, Any]:
     """A lazy package, such as transformers, is of little use without the names that the script takes from it."""
     wanted = tuple(f"{name}." for name in named)
-    taken = (target for target in warm_checks.imports(command) if f"{target.partition(':')[0]}.".startswith(wanted))
+    taken = (target for target in checks.imports(command) if f"{target.partition(':')[0]}.".startswith(wanted))
     return {"named": named, "taken": [target for target in dict.fromkeys(taken) if target not in named]}
 
 
@@ -87,5 +87,5 @@ def _order_for_learnt(path: str, command: Command, avoided: Collection[str]) -> 
         own.add(command.argv[command.target or 0].partition(".")[0])
     return {
         "learnt": [name for name in noted[import_log.IMPORTED] if name.partition(".")[0] not in own],
-        "avoided": [*avoided, *noted[import_log.SET], *warm_checks.variables_changed(command)],
+        "avoided": [*avoided, *noted[import_log.SET], *checks.variables_changed(command)],
     }

@@ -19,9 +19,10 @@ from typing import Any
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _sibling(name: str) -> Any:
-    """By path: a worker's `sys.modules` should hold nothing that a fresh interpreter would look for elsewhere."""
-    spec = importlib.util.spec_from_file_location(f"_ptlaunch_{name}", os.path.join(_HERE, f"{name}.py"))
+def _load(path: str) -> Any:
+    """Loads one of ptlaunch's files by path, so that a worker's `sys.modules` holds nothing of ptlaunch's."""
+    name = os.path.basename(path).removesuffix(".py")
+    spec = importlib.util.spec_from_file_location(f"_ptlaunch_{name}", os.path.normpath(os.path.join(_HERE, path)))
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -34,7 +35,7 @@ class _Contents:
     def __init__(self, line: socket.socket) -> None:
         self._line = line
         self._first_environ = dict(os.environ)
-        self.watching = _sibling("template_imports")
+        self.watching = _load("template_imports.py")
         self.imports = self.watching.Imports()
 
     @property
@@ -68,7 +69,7 @@ class _Contents:
 
 def _serve(line: socket.socket, contents: _Contents) -> dict[str, Any]:
     """Returns only in a new process, with its order."""
-    launcher, kernel = os.getppid(), _sibling("kernel")
+    launcher, kernel = os.getppid(), _load("../supervisor/kernel.py")
     order, descriptors = _fork_on_request(line, contents)
     line.close()
     *streams, own_line = descriptors
@@ -126,7 +127,7 @@ def _may_run(descriptor: int) -> bool:
 def main() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(_HERE)]
     line, modules = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
-    contents, warm, import_log = _Contents(line), _sibling("warm_main"), _sibling("import_log")
+    contents, warm, import_log = _Contents(line), _load("warm_main.py"), _load("import_log.py")
     contents.add({"torch": modules})
     order = _serve(line, contents)
     env = contents.set_by_imports | order["env"]
