@@ -29,7 +29,7 @@ VERDICTS = {
 """How the attempt must end, and its cause's code."""
 NODE_TIMEOUT = 3
 LAUNCHER = patched("""
-from ptlaunch.rollcall import forming
+from ptlaunch.rollcall.lead import forming
 from ptlaunch.workers import spawner
 forming._LONGEST_BACK_OFF = 0.1
 spawner._FOR_WARM_WORKERS = ()

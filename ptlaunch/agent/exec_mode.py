@@ -12,7 +12,7 @@ from ptlaunch.model.plan import Plan
 from ptlaunch.net import interfaces
 from ptlaunch.net import master as masters
 from ptlaunch.report.narrator import Narrator
-from ptlaunch.rollcall import forming
+from ptlaunch.rollcall import join_timeout
 
 _POLL = 0.1
 
@@ -22,13 +22,13 @@ async def prepare(plan: Plan, events: Events, signals: Signals) -> tuple[list[st
     await _examine(plan, events, signals)
     clock, master, timeout = asyncio.get_running_loop().time, masters.locate(plan), plan.settings.join_timeout
     narrator = Narrator(events, clock)
-    deadline = clock() + max(timeout, forming.SHORTEST_JOIN)
+    deadline = clock() + max(timeout, join_timeout.SHORTEST_JOIN)
     finding_seat = asyncio.create_task(own_rendezvous.find_seat(plan, master, narrator.follow))
     while not finding_seat.done():
         _raise_if_stopped(plan, signals)
         if clock() >= deadline:
             obstacle = narrator.wait.finding if narrator.wait else None
-            raise LaunchError.of(forming.timed_out(obstacle or master.no_answer(), timeout))
+            raise LaunchError.of(join_timeout.timed_out(obstacle or master.no_answer(), timeout))
         narrator.tick()
         await asyncio.wait([finding_seat], timeout=_POLL)
     seat = finding_seat.result()

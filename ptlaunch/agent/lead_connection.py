@@ -18,10 +18,10 @@ from ptlaunch.net import dial, interfaces
 from ptlaunch.net import master as masters
 from ptlaunch.net.channel import BROKEN, Channel
 from ptlaunch.rollcall import echo, handshake, listener, wire
-from ptlaunch.rollcall.lead import Lead
-from ptlaunch.rollcall.member import Member
+from ptlaunch.rollcall.lead.lead import Lead
+from ptlaunch.rollcall.lead.server import LeadServer
+from ptlaunch.rollcall.member.member import Member
 from ptlaunch.rollcall.messages import FromLead, FromMember, Join, Verdict
-from ptlaunch.rollcall.server import LeadServer
 from ptlaunch.supervisor.nonblocking import within
 from ptlaunch.workers.services import Services
 

@@ -10,8 +10,8 @@ from ptlaunch.model.plan import Plan
 from ptlaunch.model.timeline import Stage
 from ptlaunch.model.vitals import NodeState, Vitals
 from ptlaunch.report.journal import Journal
-from ptlaunch.rollcall.member import Member
-from ptlaunch.rollcall.member_states import State
+from ptlaunch.rollcall.member.member import Member
+from ptlaunch.rollcall.member.states import State
 from ptlaunch.workers.group import WorkerGroup
 
 if TYPE_CHECKING:

@@ -20,11 +20,12 @@ from ptlaunch.net import dial, interfaces
 from ptlaunch.net import master as masters
 from ptlaunch.report.journal import Journal
 from ptlaunch.report.narrator import Narrator
-from ptlaunch.rollcall import commands, echo
+from ptlaunch.rollcall import echo
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall import orders as o
-from ptlaunch.rollcall.member import Member
-from ptlaunch.rollcall.member_states import State
+from ptlaunch.rollcall.lead import commands
+from ptlaunch.rollcall.member import orders as o
+from ptlaunch.rollcall.member.member import Member
+from ptlaunch.rollcall.member.states import State
 from ptlaunch.supervisor.standin_socket import StandIn
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.services import Services

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ptlaunch.diagnosis.slow import glances
 from ptlaunch.host import cgroups, processes
 from ptlaunch.model.pace import SLOTS_IN_A_WINDOW, NodeWindow, RankWindow, Seen
-from ptlaunch.rollcall.common_time import CommonTime
+from ptlaunch.rollcall.member.common_time import CommonTime
 from ptlaunch.rollcall.messages import AskTime, Paced, PaceNews
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.rank import Rank

@@ -22,7 +22,7 @@ from ptlaunch.model.plan import Plan
 from ptlaunch.model.ranks import AttemptRecord, Failure
 from ptlaunch.report.journal import Journal
 from ptlaunch.rollcall import listener
-from ptlaunch.rollcall.member import VERDICT_WAIT
+from ptlaunch.rollcall.member.member import VERDICT_WAIT
 from ptlaunch.rollcall.messages import Report
 from ptlaunch.supervisor import standin_socket
 from ptlaunch.supervisor.run_folder import RunFolder, Serve

@@ -9,9 +9,9 @@ from ptlaunch.agent.control import Request
 from ptlaunch.model.pace import Profiles
 from ptlaunch.model.plan import Plan
 from ptlaunch.model.ranks import JobView, NodeView, RankView
-from ptlaunch.rollcall import overview, profiling, surveys
-from ptlaunch.rollcall.contact import Link
-from ptlaunch.rollcall.member import Member
+from ptlaunch.rollcall.lead import overview, profiling, surveys
+from ptlaunch.rollcall.member.contact import Link
+from ptlaunch.rollcall.member.member import Member
 from ptlaunch.rollcall.messages import Ask, AskProfile, ProfileView, TakeProfile, View
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.watching import inspection, profiler

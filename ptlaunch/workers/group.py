@@ -13,8 +13,8 @@ from ptlaunch.model.events import RanOnce, SignalNotPassed
 from ptlaunch.model.plan import Seat
 from ptlaunch.net import dial
 from ptlaunch.plan import torchrun
+from ptlaunch.rollcall.member.orders import WorkersStatus
 from ptlaunch.rollcall.messages import Report
-from ptlaunch.rollcall.orders import WorkersStatus
 from ptlaunch.supervisor.children import Launch, send_signal
 from ptlaunch.supervisor.standin_socket import StandIn
 from ptlaunch.supervisor.threads import start_thread

@@ -12,9 +12,9 @@ from ptlaunch.model.pace import SLOTS_IN_A_WINDOW, NodeWindow, Profile, Profiles
 from ptlaunch.model.ranks import Frame, Group
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall.outbox import Mishap, Outbox
-from ptlaunch.rollcall.pace_watch import PaceWatch
-from ptlaunch.rollcall.profiling import Profiling
+from ptlaunch.rollcall.lead.outbox import Mishap, Outbox
+from ptlaunch.rollcall.lead.pace_watch import PaceWatch
+from ptlaunch.rollcall.lead.profiling import Profiling
 
 WINDOW = Settings().pace_window
 MAIN = Frame("/job/train.py", 1, "<module>")

@@ -16,11 +16,11 @@ from ptlaunch.model.plan import Topology
 from ptlaunch.model.ranks import Failure
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall import orders as o
-from ptlaunch.rollcall.lead import Lead
-from ptlaunch.rollcall.member import Member
-from ptlaunch.rollcall.member_states import State
-from ptlaunch.rollcall.outbox import LOCAL, Close, Dial, Mishap, Send
+from ptlaunch.rollcall.lead.lead import Lead
+from ptlaunch.rollcall.lead.outbox import LOCAL, Close, Dial, Mishap, Send
+from ptlaunch.rollcall.member import orders as o
+from ptlaunch.rollcall.member.member import Member
+from ptlaunch.rollcall.member.states import State
 
 STEP = 0.25
 NO_ANSWER = Finding("master-unreachable", "the master cannot be reached", "")

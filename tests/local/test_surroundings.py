@@ -259,7 +259,7 @@ def test_an_unkillable_worker_is_named_and_no_attempt_starts_beside_it(start, sc
 BOOM = "def boom(*_, **__): raise KeyError('planted')\n"
 SIDE_WORK = {
     "survey": "import ptlaunch.workers.watching.inspection as i; i._with_sighting = boom",
-    "view": "import ptlaunch.rollcall.overview as o; o.running = boom",
+    "view": "import ptlaunch.rollcall.lead.overview as o; o.running = boom",
     "diagnosis": "import ptlaunch.diagnosis.failure.verdict as v; v.mismatch = boom",
     "sampling": "import ptlaunch.workers.worker as w; w.Worker.poll = boom",
     "probe": "import ptlaunch.workers.worker as w; w.Worker.take = boom",

@@ -73,7 +73,7 @@ def test_a_failed_save_is_in_every_nodes_verdict(lab, script):
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["lead", "member"])
 def test_an_internal_error_is_every_nodes_verdict(lab, script, touch, victim):
-    bug = "import os; from ptlaunch.rollcall.member import Member as M; plain = M.tick\n"
+    bug = "import os; from ptlaunch.rollcall.member.member import Member as M; plain = M.tick\n"
     bug += "M.tick = lambda *args: 1 / 0 if os.path.exists('break') else plain(*args)"
     path, env = script(scripts.HOLD), {"KUBERNETES_SERVICE_HOST": None}
     nodes = [
@@ -98,7 +98,7 @@ def test_unlike_time_outs_are_warned_of_on_every_node(lab, script):
 def test_a_later_releases_messages_are_ignored(lab, script, touch):
     novelty = "import ptlaunch.rollcall.wire as w, ptlaunch.rollcall.messages as m; plain = w.encode\n"
     novelty += """w.encode = lambda message: plain(message) + b'{"type":"Novelty"}\\n'"""
-    counting = "\nimport ptlaunch.rollcall.member as x; joins = x.Member.connected\n"
+    counting = "\nimport ptlaunch.rollcall.member.member as x; joins = x.Member.connected\n"
     counting += "x.Member.connected = lambda *args: print('joins', flush=True) or joins(*args)"
     path, env = script(scripts.HOLD), {"KUBERNETES_SERVICE_HOST": None}
     nodes = [

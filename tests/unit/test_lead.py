@@ -12,8 +12,8 @@ from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall import wire
-from ptlaunch.rollcall.lead import Lead
-from ptlaunch.rollcall.outbox import LOCAL, Close, Send
+from ptlaunch.rollcall.lead.lead import Lead
+from ptlaunch.rollcall.lead.outbox import LOCAL, Close, Send
 from tests.lab.simulation import failure, topology
 
 

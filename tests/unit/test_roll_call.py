@@ -9,8 +9,8 @@ import pytest
 from ptlaunch.model import events
 from ptlaunch.model.finding import Finding
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall.member import VERDICT_WAIT, Member
-from ptlaunch.rollcall.member_states import State
+from ptlaunch.rollcall.member.member import VERDICT_WAIT, Member
+from ptlaunch.rollcall.member.states import State
 from tests.lab.simulation import CLOSED, STEP, Job, failure
 
 SHAPES = [(1, 1), (2, 2), (3, 3), (1, 3), (2, 4)]

@@ -13,7 +13,7 @@ from ptlaunch.model.pace import Profile, Profiles, RankWindow, Seen
 from ptlaunch.model.ranks import Frame, Group, JobView, Pace, RankView
 from ptlaunch.model.readings import Glance
 from ptlaunch.report import profile, tables
-from ptlaunch.rollcall.common_time import CommonTime
+from ptlaunch.rollcall.member.common_time import CommonTime
 from tests.lab import paces
 from tests.lab.paces import EXTRA, LOAD, WORK, Job, stack
 

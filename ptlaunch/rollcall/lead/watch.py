@@ -7,11 +7,11 @@ from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.ranks import MAIN_THREAD, SAMPLING_LAG, RankView
 from ptlaunch.model.settings import Settings
-from ptlaunch.rollcall.long_waits import LongWaits
+from ptlaunch.rollcall.lead.long_waits import LongWaits
+from ptlaunch.rollcall.lead.outbox import Judge, Outbox
+from ptlaunch.rollcall.lead.roster import MemberRecord
+from ptlaunch.rollcall.lead.surveys import Done, merge_stacks
 from ptlaunch.rollcall.messages import Notice
-from ptlaunch.rollcall.outbox import Judge, Outbox
-from ptlaunch.rollcall.roster import MemberRecord
-from ptlaunch.rollcall.surveys import Done, merge_stacks
 
 _BETWEEN_SURVEYS = 1.0
 _LONGEST_BETWEEN_SURVEYS = 10.0

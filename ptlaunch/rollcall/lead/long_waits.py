@@ -7,7 +7,7 @@ absent one may have come in the meantime.
 from collections.abc import Sequence
 
 from ptlaunch.model.ranks import RankView
-from ptlaunch.rollcall.roster import MemberRecord
+from ptlaunch.rollcall.lead.roster import MemberRecord
 
 _MOST_PICTURES = 4
 

@@ -8,11 +8,11 @@ from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome, terminated
 from ptlaunch.model.ranks import AttemptRecord, Ending, Failure, RankView
 from ptlaunch.model.settings import Settings
+from ptlaunch.rollcall.lead.outbox import Judge, Outbox
+from ptlaunch.rollcall.lead.roster import MemberRecord
+from ptlaunch.rollcall.lead.surveys import Done
+from ptlaunch.rollcall.lead.watch import Watch
 from ptlaunch.rollcall.messages import Start, Stop
-from ptlaunch.rollcall.outbox import Judge, Outbox
-from ptlaunch.rollcall.roster import MemberRecord
-from ptlaunch.rollcall.surveys import Done
-from ptlaunch.rollcall.watch import Watch
 
 _Purpose = Literal["failure", "signal", "growth"]
 _STALLS = ("collective-stalled", "init-stalled", "no-progress")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import Topology
 from ptlaunch.model.ranks import JobView, NodeView, RankView
-from ptlaunch.rollcall.attempt import Attempt
+from ptlaunch.rollcall.lead.attempt import Attempt
+from ptlaunch.rollcall.lead.roster import MemberRecord, absent_ranks
+from ptlaunch.rollcall.lead.surveys import merge_stacks
 from ptlaunch.rollcall.messages import Memory, brief
-from ptlaunch.rollcall.roster import MemberRecord, absent_ranks
-from ptlaunch.rollcall.surveys import merge_stacks
 
 _MOST_PAST = 50
 

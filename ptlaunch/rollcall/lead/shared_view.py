@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ptlaunch.model.ranks import RankView
+from ptlaunch.rollcall.lead.roster import MemberRecord
+from ptlaunch.rollcall.lead.surveys import Done
 from ptlaunch.rollcall.messages import Ask, Detail
-from ptlaunch.rollcall.roster import MemberRecord
-from ptlaunch.rollcall.surveys import Done
 
 _FRESH = 1.0
 _FRESH_FOR_EACH_RANK = 0.005

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from ptlaunch.model.ranks import MAIN_THREAD, RankView, SharedStack, Thread
+from ptlaunch.rollcall.lead.outbox import Outbox
+from ptlaunch.rollcall.lead.polls import Polls
+from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import Answer
-from ptlaunch.rollcall.outbox import Outbox
-from ptlaunch.rollcall.polls import Polls
-from ptlaunch.rollcall.roster import MemberRecord
 
 DEADLINE = 3.5
 Done = Callable[[list[RankView], set[MemberRecord]], None]

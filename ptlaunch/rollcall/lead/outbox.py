@@ -7,8 +7,8 @@ from typing import Protocol
 
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.ranks import Failure, RankView
+from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import FromLead
-from ptlaunch.rollcall.roster import MemberRecord
 
 LOCAL = 0
 """The link of the lead's own node, which is a member like any other."""

@@ -3,21 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ptlaunch.model import exits, phrases
 from ptlaunch.model.claims import Task
-from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
 from ptlaunch.model.plan import Seat
 from ptlaunch.model.ranks import AttemptRecord
-from ptlaunch.model.settings import Settings
-from ptlaunch.rollcall.roster import SHORT_ATTEMPT, MemberRecord, public_address
+from ptlaunch.rollcall.lead.roster import SHORT_ATTEMPT, MemberRecord, public_address
 
-SHORTEST_JOIN = 1.0
-"""However short --join-timeout is, the master gets one try."""
 SETTLE = 2.0
 """Joins this close together make one change."""
 _LONGEST_SETTLE = 10.0
 _LONGEST_BACK_OFF = 30.0
-_LONGEST_TELLING = 10.0
 
 
 def line_up(members: Iterable[MemberRecord], lead: MemberRecord, now: float) -> list[MemberRecord]:
@@ -77,16 +71,3 @@ def seats(
             hosts_store=rank == 0,
         )
     return result
-
-
-def time_to_tell(settings: Settings) -> float:
-    """How long a node that failed its own checks stays up to tell the others."""
-    return min(_LONGEST_TELLING, settings.join_timeout)
-
-
-def timed_out(reason: Finding | None, timeout: float, history: Sequence[AttemptRecord] = ()) -> Outcome:
-    reason = reason or Finding("missing-nodes", "the nodes were not ready in time", "raise --join-timeout")
-    if history and (cause := history[-1].cause) and cause.code in NODE_FAULTS:
-        reason = reason.adding(f"the last attempt ended because {cause.message}")
-    limit = f"the job did not form within {phrases.seconds(timeout)} (--join-timeout)"
-    return Outcome(exits.NOT_FORMED, reason.as_error().adding(limit))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ptlaunch.model.events import Awaited, Wait
 from ptlaunch.model.finding import Outcome
 from ptlaunch.model.plan import Seat
+from ptlaunch.rollcall.member.orders import WorkersStatus
 from ptlaunch.rollcall.messages import Start, Stop
-from ptlaunch.rollcall.orders import WorkersStatus
 
 
 @dataclass

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import Plan
+from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import Word
-from ptlaunch.rollcall.roster import MemberRecord
 
 _MOST_WORDS = 128
 _UNREAD = ""

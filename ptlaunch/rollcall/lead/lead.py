@@ -12,17 +12,18 @@ from ptlaunch.model.finding import Finding, Outcome, terminated
 from ptlaunch.model.plan import DNS_HOLD_OFF, Topology
 from ptlaunch.model.ranks import AttemptRecord, Ending, RankView
 from ptlaunch.model.settings import Settings
-from ptlaunch.rollcall import commands, examinations, forming, overview, restarts, roster, surveys
+from ptlaunch.rollcall import join_timeout, restarts
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall.attempt import Attempt
-from ptlaunch.rollcall.membership import Membership
-from ptlaunch.rollcall.network_check import NetworkCheck
-from ptlaunch.rollcall.outbox import Judge, Outbox
-from ptlaunch.rollcall.pace_watch import PaceWatch
-from ptlaunch.rollcall.profiling import Profiling
+from ptlaunch.rollcall.lead import commands, examinations, forming, overview, roster, surveys
+from ptlaunch.rollcall.lead.attempt import Attempt
+from ptlaunch.rollcall.lead.membership import Membership
+from ptlaunch.rollcall.lead.network_check import NetworkCheck
+from ptlaunch.rollcall.lead.outbox import Judge, Outbox
+from ptlaunch.rollcall.lead.pace_watch import PaceWatch
+from ptlaunch.rollcall.lead.profiling import Profiling
+from ptlaunch.rollcall.lead.roster import MemberRecord
+from ptlaunch.rollcall.lead.shared_view import Askers, SharedView, Snapshot
 from ptlaunch.rollcall.restarts import Sequel
-from ptlaunch.rollcall.roster import MemberRecord
-from ptlaunch.rollcall.shared_view import Askers, SharedView, Snapshot
 
 _BENCH = 10.0
 _BETWEEN_PICTURES = 0.5
@@ -159,7 +160,7 @@ class Lead:
         waited = now - self._forming_since
         is_overdue = waited >= self._settings.join_timeout and not hindrance.is_examining
         if is_overdue and (self._reason or waited > _LEAST_PATIENCE):
-            job.decide(forming.timed_out(self._reason, self._settings.join_timeout, job.memory.history))
+            job.decide(join_timeout.timed_out(self._reason, self._settings.join_timeout, job.memory.history))
         elif now >= self._next_picture:
             self._next_picture = now + max(_BETWEEN_PICTURES, len(chosen) * _PAUSE_FOR_EACH_TOLD)
             job.keep_waiting(job.present, hindrance)

@@ -8,10 +8,10 @@ from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.pace import WINDOWS_IN_A_REPORT, NodeWindow, Profiles
 from ptlaunch.model.settings import Settings
+from ptlaunch.rollcall.lead.outbox import Outbox
+from ptlaunch.rollcall.lead.profiling import Profiling
+from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import AskTime, Notice, Paced, PaceNews
-from ptlaunch.rollcall.outbox import Outbox
-from ptlaunch.rollcall.profiling import Profiling
-from ptlaunch.rollcall.roster import MemberRecord
 
 _LATEST_ARRIVAL = 0.4
 """In windows, after the end of one."""

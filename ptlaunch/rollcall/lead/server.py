@@ -10,9 +10,9 @@ from ptlaunch.model.codec import DecodeError
 from ptlaunch.net import dial
 from ptlaunch.net.channel import Channel
 from ptlaunch.rollcall import handshake, listener, wire
-from ptlaunch.rollcall.lead import Lead
+from ptlaunch.rollcall.lead.lead import Lead
+from ptlaunch.rollcall.lead.outbox import LOCAL, Close, Dial, Mishap, Send
 from ptlaunch.rollcall.messages import Answer, Ask, AskProfile, AskTime, FromLead, FromMember, Join, Paced, Profiled
-from ptlaunch.rollcall.outbox import LOCAL, Close, Dial, Mishap, Send
 from ptlaunch.supervisor.tasks import Tasks
 
 _MOST_COMPLAINTS = 8

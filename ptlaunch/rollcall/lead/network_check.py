@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from ptlaunch.model import values
 from ptlaunch.model.finding import Finding
 from ptlaunch.rollcall import handshake
+from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import Check, Checked
-from ptlaunch.rollcall.roster import MemberRecord
 
 _FIRST_TIMEOUT = 1.5
 _LAST_TIMEOUT = 5.0

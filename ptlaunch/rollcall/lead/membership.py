@@ -8,12 +8,13 @@ from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.plan import KnockResult, Topology
 from ptlaunch.model.settings import Settings
-from ptlaunch.rollcall import forming, roster
+from ptlaunch.rollcall import join_timeout
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall.attempt import Attempt
-from ptlaunch.rollcall.health_news import HealthNews
-from ptlaunch.rollcall.outbox import LOCAL, Close, Dial, Outbox, Send
-from ptlaunch.rollcall.roster import MemberRecord
+from ptlaunch.rollcall.lead import roster
+from ptlaunch.rollcall.lead.attempt import Attempt
+from ptlaunch.rollcall.lead.health_news import HealthNews
+from ptlaunch.rollcall.lead.outbox import LOCAL, Close, Dial, Outbox, Send
+from ptlaunch.rollcall.lead.roster import MemberRecord
 
 _CHALLENGE = 1.5
 """How long the holder of a rank has to show that it is alive, when another node claims it."""
@@ -232,7 +233,7 @@ class Membership:
             self._ranks[join.node_rank] = member
         self._attach(member, join.report, now)
         if join.fault and not self.verdict:
-            self._tell_latecomers_until = now + forming.time_to_tell(self._settings)
+            self._tell_latecomers_until = now + join_timeout.time_to_tell(self._settings)
             self.decide(join.fault)
         self._compare_timeouts(member)
         if finding := roster.unlike_range(join, self.own.join):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from ptlaunch.rollcall.outbox import Outbox
-from ptlaunch.rollcall.roster import MemberRecord
+from ptlaunch.rollcall.lead.outbox import Outbox
+from ptlaunch.rollcall.lead.roster import MemberRecord
 
 T = TypeVar("T")
 Done = Callable[[list[T], set[MemberRecord]], None]

@@ -9,10 +9,10 @@ from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import Examination
 from ptlaunch.model.ranks import AttemptRecord
-from ptlaunch.rollcall.attempt import Attempt
+from ptlaunch.rollcall.lead.attempt import Attempt
+from ptlaunch.rollcall.lead.outbox import Outbox
+from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import Examine, Examined
-from ptlaunch.rollcall.outbox import Outbox
-from ptlaunch.rollcall.roster import MemberRecord
 
 _FRESH = 10.0
 """An answer this much older than a round still counts in it, so a restart costs one examination and not two."""

@@ -16,12 +16,12 @@ from ptlaunch.model.finding import Finding, Outcome, node_lost, terminated
 from ptlaunch.model.hardware import MemoryUse
 from ptlaunch.model.plan import KnockResult, Seat, Topology
 from ptlaunch.model.settings import Settings
-from ptlaunch.rollcall import forming, restarts
+from ptlaunch.rollcall import join_timeout, restarts
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall import orders as o
-from ptlaunch.rollcall.contact import Contact, Link
-from ptlaunch.rollcall.member_states import TRANSITIONS, State, Trigger
-from ptlaunch.rollcall.own_attempt import OwnAttempt
+from ptlaunch.rollcall.member import orders as o
+from ptlaunch.rollcall.member.contact import Contact, Link
+from ptlaunch.rollcall.member.own_attempt import OwnAttempt
+from ptlaunch.rollcall.member.states import TRANSITIONS, State, Trigger
 from ptlaunch.rollcall.restarts import Sequel
 
 VERDICT_WAIT = 2.0
@@ -303,7 +303,7 @@ class Member:
         self._report_if_due()
         if now >= self._leave_by:
             self.finish(self._own_outcome())
-        elif self._identity.fault and now - self._entered_at >= forming.time_to_tell(self._settings):
+        elif self._identity.fault and now - self._entered_at >= join_timeout.time_to_tell(self._settings):
             self.finish(self._identity.fault)
         elif self.contact.link is not Link.LOCAL:
             self._watch_lead()
@@ -316,10 +316,10 @@ class Member:
         elif self._has_waited_too_long():
             is_dialling = self.contact.link is Link.NONE
             reason = self._report().unkillable or self.obstacle or (self._no_answer() if is_dialling else None)
-            self.finish(forming.timed_out(reason, self._settings.join_timeout, self.memory.history))
+            self.finish(join_timeout.timed_out(reason, self._settings.join_timeout, self.memory.history))
 
     def _has_waited_too_long(self) -> bool:
-        waited, limit = self._now - self._entered_at, max(self._settings.join_timeout, forming.SHORTEST_JOIN)
+        waited, limit = self._now - self._entered_at, max(self._settings.join_timeout, join_timeout.SHORTEST_JOIN)
         if self.state is State.CLEARING:
             return bool(self._report().unkillable) and min(waited, self.contact.silence(self._now)) >= limit
         if self.contact.link is Link.REMOTE:

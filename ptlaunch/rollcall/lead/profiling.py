@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from ptlaunch.diagnosis.slow import profiles
 from ptlaunch.model.pace import LONGEST_PROFILE, Profiles
+from ptlaunch.rollcall.lead.outbox import Outbox
+from ptlaunch.rollcall.lead.polls import Polls
+from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import AskProfile, Profiled, ProfileView, TakeProfile
-from ptlaunch.rollcall.outbox import Outbox
-from ptlaunch.rollcall.polls import Polls
-from ptlaunch.rollcall.roster import MemberRecord
 
 MARGIN = 6.0
 """Beyond the sampling itself. A node asks its GPU driver at the end."""
