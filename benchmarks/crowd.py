@@ -48,9 +48,7 @@ class Member:
         self.server = await listener.listen(sock, 1, lambda channel: echo.answer(channel, instance))
         self.channel = await dial.persist(lambda: self.call(address), lambda _: None)
         place = {"addr": self.channel.own_addr, "echo_port": sock.getsockname()[1], "versions": VERSIONS}
-        self.send(
-            m.Join(instance, f"bert-worker-{self.rank - 1}", self.rank, self.size, self.size, paces=True, **place)
-        )
+        self.send(m.Join(instance, f"bert-worker-{self.rank - 1}", self.rank, self.size, self.size, **place))
         self.tasks = [asyncio.create_task(self.listen()), asyncio.create_task(self.beat())]
         self.tasks += [asyncio.create_task(self.pace()), asyncio.create_task(self.ask_time())]
 

@@ -132,8 +132,7 @@ class LeadConnection:
             with self._feed() as (member, now):
                 member.connected(self._own_addr(channel.own_addr), now)
             while self._channel is channel:
-                if message := wire.decode_from_lead(await channel.read_line(wire.LEAD_BYTES)):
-                    self._deliver(message)
+                self._deliver(wire.decode_from_lead(await channel.read_line(wire.LEAD_BYTES)))
         by_peer = self._channel is channel
         self._channel = None
         with self._feed() as (member, now):

@@ -177,12 +177,8 @@ class Node:
         settings = self._services.plan.settings
         if settings.pace_window and not settings.no_probe:
             with self._tasks.side():
-                self._pacing = Pacing(group, settings.pace_window, self._tell_pace)
+                self._pacing = Pacing(group, settings.pace_window, self.connection.send)
                 self._tasks.start_side(self._pacing.run())
-
-    def _tell_pace(self, message: m.Paced | m.AskTime) -> None:
-        if self.member.lead and self.member.lead.paces:
-            self.connection.send(message)
 
     async def _profile(self, order: m.TakeProfile) -> None:
         self.connection.send(m.Profiled(order.id, await profiler.profile(self.group, order, self._services.plan)))
@@ -247,7 +243,6 @@ def _identity(plan: Plan, echo_port: int, examines: bool) -> m.Join:
         marks=topology.marks,
         command=commands.describe(plan),
         examines=examines,
-        paces=True,
         survives_eviction=plan.settings.survive_eviction,
         gpus=tuple(dict.fromkeys(gpu.uuid for gpu in host.gpus.own if gpu.uuid)),
         nccl_addr=interfaces.nccl_address(plan) if topology.nnodes_max > 1 else "",

@@ -46,7 +46,7 @@ class Status:
     async def profile(self, seconds: float) -> ProfileView:
         """Of the whole job, or of this node alone if its lead cannot be asked."""
         lead, number = self._member.lead, next(self._ask_ids)
-        if self._member.contact.link is Link.NONE or not (lead and lead.paces):
+        if self._member.contact.link is Link.NONE or not lead:
             order = TakeProfile(number, seconds, None, profiling.BYTES_OF_A_NODE)
             own = await profiler.profile(self._group(), order, self._plan)
             return ProfileView(number, replace(own, silent=("the other nodes",)))

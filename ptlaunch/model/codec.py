@@ -27,7 +27,7 @@ def dumps(record: Any, **extra: Any) -> bytes:
 
 
 def dumps_without_defaults(record: Any, **extra: Any) -> bytes:
-    """Quicker to read, but its defaults must then be the same in every release."""
+    """One line of JSON, without the fields that have their default values. That is quicker to read."""
     values = vars(record)
     unusual = {f.name: values[f.name] for f in dataclasses.fields(record) if values[f.name] != f.default}
     return _line({**extra, **unusual})
@@ -46,7 +46,7 @@ def parse(line: bytes) -> dict[str, Any]:
 
 
 def load(kind: type[T], data: Any) -> T:
-    """Unknown keys are ignored, so that a later release may add some."""
+    """Builds a record from parsed JSON, and ignores keys that it has no field for."""
     record: T = _reader(kind)(data)  # type: ignore[arg-type]
     return record
 
@@ -88,7 +88,8 @@ def _reader(kind: Any) -> Reader:
     if kind in _SCALARS:
         return _SCALARS[kind]
     if isinstance(kind, enum.EnumMeta):
-        return lambda value: kind(_expect(value, str))
+        words = tuple(member.value for member in typing.cast(type[enum.Enum], kind))
+        return lambda value: kind(_choice(value, words))
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if origin is Literal:
         return lambda value: _choice(value, args)

@@ -190,12 +190,6 @@ class TemplateDropped:
 
 
 @dataclass(frozen=True)
-class LeadOfAnotherRelease:
-    host: str
-    release: str
-
-
-@dataclass(frozen=True)
 class Preloaded:
     """By `--preload auto`."""
 
@@ -229,7 +223,6 @@ Event = (
     | StartingCold
     | TemplateDropped
     | Preloaded
-    | LeadOfAnotherRelease
 )
 
 

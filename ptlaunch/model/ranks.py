@@ -27,12 +27,6 @@ class Condition(str, Enum):
     IN_THE_KERNEL = "in uninterruptible sleep (a disk, a network file system or a driver)"
     EXITING = "exiting"
     HOLDS_THE_GIL = "holding the GIL"
-    OTHER = "unable to run"
-
-    @classmethod
-    def _missing_(cls, value: object) -> "Condition":
-        """One that a later release knows."""
-        return cls.OTHER
 
 
 @dataclass(frozen=True)
@@ -88,8 +82,6 @@ class Group:
     name: str
     started: int
     """Operations that it has queued, ended or not. NCCL counts only collectives, and none that a graph replays."""
-    pending: bool = False
-    """It has an unfinished operation. That is all that an earlier release says, or reads."""
     members: tuple[int, ...] | None = None
     """None for a group of the whole world, and for one too large to list."""
     size: int | None = None
@@ -311,7 +303,7 @@ class AttemptRecord:
     faulty_gpus: tuple[str, ...] = ()
     """By UUID. The job does not use them again."""
     started_at: float | None = None
-    """Seconds since the epoch, by the lead's clock. An earlier release does not say."""
+    """Seconds since the epoch, by the lead's clock."""
 
 
 @dataclass(frozen=True)

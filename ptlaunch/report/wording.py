@@ -60,8 +60,6 @@ def of(event: e.Event) -> list[Finding | str]:
             return [f"{name} was not passed to {phrases.numbered('rank', ranks)}, for want of a handler"]
         case e.LeadLost(host):
             return [f"stopping the workers: the lead, {host}, was lost"]
-        case e.LeadOfAnotherRelease(host, release):
-            return [f"the lead, {host}, runs ptlaunch {release}"]
         case e.AwaitingNewLead():
             return ["waiting for the lead to come back"]
         case e.LeftBehind():

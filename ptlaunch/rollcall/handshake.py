@@ -6,6 +6,7 @@ import os
 import re
 import struct
 
+from ptlaunch import __version__
 from ptlaunch.model import codec
 from ptlaunch.model.finding import Finding, LaunchError
 from ptlaunch.net import dial
@@ -37,9 +38,11 @@ async def _read(channel: Channel, kind: type[codec.T]) -> codec.T:
     return codec.load(kind, codec.parse(await channel.read_line(wire.HANDSHAKE_BYTES)))
 
 
-def _unlike_versions(peer: str, version: int) -> Finding:
-    message = f"{peer} speaks version {version} of the roll call, and this ptlaunch speaks version {wire.VERSION}"
-    return Finding("version-skew", message, "install the same release of ptlaunch on every node")
+def _unlike_versions(peer: str, greeting: wire.Greeting) -> Finding:
+    theirs = greeting.release or "0.2.0 or earlier"
+    message = f"{peer} runs ptlaunch {theirs}, and this node runs {__version__}; they cannot share a job"
+    evidence = f"that one speaks version {greeting.ptlaunch} of the protocol, and this one version {wire.VERSION}"
+    return Finding("version-skew", message, "install the same release of ptlaunch on every node", (evidence,))
 
 
 async def is_a_members_call(channel: Channel) -> bool:
@@ -62,9 +65,9 @@ async def as_lead(channel: Channel, token: str | None, fingerprint: str = "") ->
     if not channel.buffer.startswith(b"{"):
         raise EOFError
     greeting, nonce = await _read(channel, wire.Greeting), os.urandom(16).hex()
-    channel.write(codec.dumps(wire.Greeting(wire.VERSION, nonce, fingerprint)))
+    channel.write(codec.dumps(wire.Greeting(wire.VERSION, nonce, fingerprint, __version__)))
     if greeting.ptlaunch != wire.VERSION:
-        return _unlike_versions(peer, greeting.ptlaunch)
+        return _unlike_versions(peer, greeting)
     if not wire.verify(await _read(channel, wire.Proof), token, "member", greeting.nonce, nonce):
         channel.write(codec.dumps(wire.Proof("", accepted=False)))
         return Finding("bad-token", f"{peer} was refused, because its token is not the lead's", _TOKEN_HINT)
@@ -86,7 +89,7 @@ async def as_member(
 ) -> None:
     queueing = queueing_time(nnodes)
     nonce = os.urandom(16).hex()
-    channel.write(codec.dumps(wire.Greeting(wire.VERSION, nonce)))
+    channel.write(codec.dumps(wire.Greeting(wire.VERSION, nonce, release=__version__)))
     line = b""
     try:
         line = await within(_first_line(channel, queueing), patience + queueing)
@@ -94,7 +97,7 @@ async def as_member(
         if master.fingerprint and greeting.job not in ("", master.fingerprint):
             raise dial.Obstacle(master.held_by_another_job())
         if greeting.ptlaunch != wire.VERSION:
-            raise LaunchError(_unlike_versions(f"the lead at {master.where}", greeting.ptlaunch))
+            raise LaunchError(_unlike_versions(f"the lead at {master.where}", greeting))
         channel.write(codec.dumps(wire.Proof(wire.prove(token, "member", nonce, greeting.nonce))))
         line = b""
         proof = await within(_read(channel, wire.Proof), TIMEOUT + queueing)

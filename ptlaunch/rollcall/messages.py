@@ -14,8 +14,6 @@ from ptlaunch.model.settings import Settings
 
 MOST_ATTEMPTS = 200
 MOST_MEMBERS = 32
-_FIRST_RELEASE = "0.1.0"
-"""The one that did not say."""
 Detail = Literal["phase", "usage", "stacks"]
 
 
@@ -119,7 +117,7 @@ class Versions:
     torch: str = ""
     driver: str = ""
     gpus: int = 0
-    ptlaunch: str = _FIRST_RELEASE
+    ptlaunch: str = ""
 
 
 @dataclass(frozen=True)
@@ -180,8 +178,6 @@ class Join:
     """Of the interface that NCCL will pick."""
     nccl_is_pinned: bool = False
     """NCCL_SOCKET_IFNAME chose it, and so `addr` as well."""
-    paces: bool = False
-    """It knows the messages about windows and profiles."""
     survives_eviction: bool = False
 
 
@@ -227,13 +223,10 @@ class Welcome:
     attempt: int | None
     """The running attempt, if this member is in it."""
     memory: Memory
-    heartbeat: float | None = None
+    heartbeat: float
     """How often the lead expects a report."""
     job_is_over: bool = False
     """The verdict follows."""
-    paces: bool = False
-    """It knows the messages about windows and profiles."""
-    release: str = _FIRST_RELEASE
 
 
 @dataclass(frozen=True)

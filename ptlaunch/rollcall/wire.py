@@ -7,7 +7,8 @@ from typing import Any
 from ptlaunch.model import codec
 from ptlaunch.rollcall.messages import FromLead, FromMember, Report
 
-VERSION = 1
+VERSION = 2
+"""Raise it with any change to a message. Nodes of unlike versions refuse each other."""
 HANDSHAKE_BYTES = 1024
 MEMBER_BYTES = 2**20
 LEAD_BYTES = 2**25
@@ -24,6 +25,8 @@ class Greeting:
     nonce: str = ""
     job: str = ""
     """The fingerprint of a lead that shares its port's number with other jobs."""
+    release: str = ""
+    """Empty in version 1."""
 
 
 @dataclass(frozen=True)
@@ -41,21 +44,17 @@ def encode(message: FromMember | FromLead) -> bytes:
 def _decode(line: bytes, kinds: dict[str, Any]) -> Any:
     data = codec.parse(line)
     name = data.get("type")
-    if not isinstance(name, str):
+    if not (isinstance(name, str) and name in kinds):
         raise codec.DecodeError("not a message")
-    if name == "Ended":
-        data.setdefault("goes_on", bool(data.get("sequel")))  # all that an earlier release says of it
-    return codec.load(kinds[name], data) if name in kinds else None
+    return codec.load(kinds[name], data)
 
 
-def decode_from_member(line: bytes) -> FromMember | None:
-    """None for a kind that only a later release knows."""
-    return typing.cast(FromMember | None, _decode(line, _FROM_MEMBER))
+def decode_from_member(line: bytes) -> FromMember:
+    return typing.cast(FromMember, _decode(line, _FROM_MEMBER))
 
 
-def decode_from_lead(line: bytes) -> FromLead | None:
-    """None for a kind that only a later release knows."""
-    return typing.cast(FromLead | None, _decode(line, _FROM_LEAD))
+def decode_from_lead(line: bytes) -> FromLead:
+    return typing.cast(FromLead, _decode(line, _FROM_LEAD))
 
 
 def prove(token: str | None, role: str, member_nonce: str, lead_nonce: str) -> str:

@@ -1,4 +1,4 @@
-"""What has gone wrong with one group's processes. It gathers the evidence; `diagnosis/failure/deaths.py` explains it."""
+"""Gathers the evidence on each process of an attempt that has failed, for `diagnosis/failure/` to explain."""
 
 import signal
 from collections.abc import Iterator, Sequence

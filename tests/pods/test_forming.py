@@ -7,6 +7,7 @@ import socket
 
 import pytest
 
+from ptlaunch import __version__
 from ptlaunch.rollcall import listener, wire
 from tests.lab import scripts
 from tests.lab.pods import pytorchjob
@@ -117,8 +118,8 @@ def test_plain_torchrun_as_the_master(lab, node):
 
 def test_another_version_of_the_protocol(lab, light_node):
     master, worker = lab.job_pods(2)
-    master.run("python", "-c", SERVER, '{"ptlaunch": 99}\n').says("listening")
-    light_node(worker, 1, 2).fails(78, "version-skew", "version 99", "version 1")
+    master.run("python", "-c", SERVER, '{"ptlaunch": 99, "release": "7.1"}\n').says("listening")
+    light_node(worker, 1, 2).fails(78, "version-skew", "runs ptlaunch 7.1", f"this node runs {__version__}")
 
 
 def test_port_in_use(lab, script):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.lab import scripts
 from tests.lab.pods import pytorchjob
-from tests.lab.processes import patched, until
+from tests.lab.processes import patched
 
 
 def all_up(nodes):
@@ -93,20 +93,3 @@ def test_unlike_time_outs_are_warned_of_on_every_node(lab, script):
     ]
     for node in nodes:
         assert "--hang-timeout is 600 s on bert-worker-0, and off on the lead" in node.succeeds(quietly=False).err
-
-
-def test_a_later_releases_messages_are_ignored(lab, script, touch):
-    novelty = "import ptlaunch.rollcall.wire as w, ptlaunch.rollcall.messages as m; plain = w.encode\n"
-    novelty += """w.encode = lambda message: plain(message) + b'{"type":"Novelty"}\\n'"""
-    counting = "\nimport ptlaunch.rollcall.member.member as x; joins = x.Member.connected\n"
-    counting += "x.Member.connected = lambda *args: print('joins', flush=True) or joins(*args)"
-    path, env = script(scripts.HOLD), {"KUBERNETES_SERVICE_HOST": None}
-    nodes = [
-        pod.run(*patched(novelty + counting), "--per-node", path, **pytorchjob(rank, 2) | env)
-        for rank, pod in enumerate(lab.job_pods(2))
-    ]
-    until(lambda: "up" in nodes[1].out or nodes[1].out.count("joins") > 1)
-    touch("finish")
-    assert nodes[1].out.count("joins") == 1
-    for node in nodes:
-        node.succeeds()

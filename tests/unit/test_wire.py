@@ -24,17 +24,14 @@ JSON = st.recursive(
 )
 
 
-def test_a_message_survives_the_wire_and_a_later_releases_extra_key():
+def test_a_message_survives_the_wire():
     assert wire.decode_from_member(wire.encode(JOIN)) == JOIN
-    assert wire.decode_from_member(codec.dumps(JOIN, type="Join", novelty=1)) == JOIN
 
 
-def test_a_heartbeat_leaves_out_the_defaults_of_the_first_release():
+def test_a_heartbeat_leaves_out_its_defaults():
     beat = m.Report(0, "running", since_collective=0.0)
     assert json.loads(wire.encode(beat)) == {"type": "Report", "attempt": 0, "state": "running", "since_collective": 0}
     assert wire.decode_from_member(wire.encode(beat)) == beat
-    first = m.Report(None, "idle", (), None, still=0.0, since_collective=None, waiting=False, odd_init=False)
-    assert wire.decode_from_member(b'{"type": "Report"}') == first
 
 
 @given(st.binary(max_size=200) | JSON.map(lambda value: json.dumps(value).encode()))
@@ -67,20 +64,13 @@ def test_hostile_json(data):
         wire.decode_from_member(data)
 
 
-def test_a_later_releases_kinds_and_conditions_are_no_error():
-    assert wire.decode_from_member(b'{"type":"Novelty"}') is wire.decode_from_lead(b'{"type":"Novelty"}') is None
+def test_an_unknown_kind_or_condition_is_refused():
     view = RankView(0, 0, "host", 1, 1, "running", condition=Condition.STOPPED)
     line = wire.encode(m.Answer(1, (view,)))
     assert wire.decode_from_member(line).ranks == (view,)
-    assert wire.decode_from_member(line.replace(b"SIGSTOP", b"a freezer")).ranks[0].condition is Condition.OTHER
-
-
-@pytest.mark.parametrize("sequel", ["", "restart 1 of 2"])
-def test_an_earlier_lead_says_only_in_words_whether_the_job_goes_on(sequel):
-    line = json.dumps(
-        {"type": "Ended", "record": vars(AttemptRecord(0, 1, (), 1, "failed")), "restarts": 1, "sequel": sequel}
-    )
-    assert wire.decode_from_lead(line.encode()).goes_on == bool(sequel)
+    for unknown in (b'{"type":"Novelty"}', line.replace(b"SIGSTOP", b"a freezer")):
+        with pytest.raises(codec.DecodeError):
+            wire.decode_from_member(unknown)
 
 
 def test_a_proof_fits_only_its_token_role_and_nonces():

@@ -36,7 +36,6 @@ def sample(look: Look, initialised: bool, main_sleeps: bool) -> Sample:
         phase = "init_process_group"
     elif call or awaited or (look.gloo_is_busy and main_sleeps):
         phase = "collective"
-    pending = {operation.group for operation in unfinished}
     in_loader = is_loading(look.stack)
     return Sample(
         phase=phase,
@@ -44,7 +43,7 @@ def sample(look: Look, initialised: bool, main_sleeps: bool) -> Sample:
         where=users_frame(look.stack),
         in_loader=in_loader,
         inits=(look.init,) if look.init else (),
-        groups=tuple(replace(group, pending=group.name in pending) for group in look.groups),
+        groups=look.groups,
         handling=look.handling,
         unfinished=unfinished,
         doing=_doing(look, main_sleeps),

@@ -139,7 +139,7 @@ class Progress:
     def _moving_sample(self, reading: Reading) -> Sample:
         """All that a look found is out of date, except what its groups are."""
         known = self.sample.groups if len(self.sample.groups) == len(reading.counts) else ()
-        groups = [replace(g, started=n or 0, pending=False) for g, n in zip(known, reading.counts, strict=False)]
+        groups = [replace(g, started=n or 0) for g, n in zip(known, reading.counts, strict=False)]
         return Sample("running", groups=tuple(groups), trains=True, replays_graphs=self.sample.replays_graphs)
 
 

@@ -124,9 +124,7 @@ class _Job:
 
 
 def _key(group: Group) -> GroupKey:
-    if group.first is None:  # a member of an earlier release does not say
-        return group.name, group.members[0] if group.members else 0
-    return group.name, group.first
+    return group.name, group.first or 0
 
 
 def _is_frozen(view: RankView) -> bool:
@@ -174,8 +172,6 @@ def _absent_from_collective(job: _Job, group: Group, operation: Operation) -> fr
 
 def _has_come(view: RankView, group: Group, operation: Operation) -> bool:
     """Whether a member has finished the collective, or has it next."""
-    if group.size is None:  # a member of an earlier release lists no operations
-        return group.pending
     unfinished = [other for other in view.sample.unfinished if other.nccl == operation.nccl]
     in_group = [other for other in unfinished if other.group == group.name and not other.is_transfer]
     if not operation.nccl:

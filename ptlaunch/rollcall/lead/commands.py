@@ -65,8 +65,8 @@ def skew(members: Sequence[MemberRecord]) -> Finding | None:
 
 
 def _difference(own: Sequence[Word], leads: Sequence[Word]) -> str | None:
-    """A member of an earlier release does not say what it runs."""
-    for one, other in itertools.zip_longest(own, leads) if own and leads else ():
+    """Names the first part in which two commands differ, if any does."""
+    for one, other in itertools.zip_longest(own, leads):
         if not (one and other):
             return "the number of arguments"
         if _UNREAD not in (one.plain, other.plain) and one.plain != other.plain and one.placeless != other.placeless:

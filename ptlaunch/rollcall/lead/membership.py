@@ -301,8 +301,6 @@ class Membership:
             memory=self.memory.brief(),
             heartbeat=self._settings.heartbeat,
             job_is_over=self.verdict is not None,
-            paces=True,
-            release=self.own.join.versions.ptlaunch,
         )
         self._outbox.tell([member], welcome)
         if attempt:

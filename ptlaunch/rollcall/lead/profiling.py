@@ -39,15 +39,13 @@ class Profiling:
         done: Callable[[Profiles], None],
     ) -> None:
         """Of all their ranks, if none are named."""
-        able = [member for member in members if member.join.paces]
-        unable = [member for member in members if not member.join.paces]
 
         def close(parts: list[Profiles], silent: set[MemberRecord]) -> None:
-            done(profiles.join(parts, seconds, sorted(member.host for member in (*silent, *unable))))
+            done(profiles.join(parts, seconds, sorted(member.host for member in silent)))
 
-        number = self._polls.open(able, now + seconds + MARGIN, close)
-        most_bytes = BYTES_OF_A_NODE if ranks else min(BYTES_OF_A_NODE, _BYTES_OF_THE_JOB // max(1, len(able)))
-        self._outbox.tell(able, TakeProfile(number, seconds, ranks, most_bytes))
+        number = self._polls.open(members, now + seconds + MARGIN, close)
+        most_bytes = BYTES_OF_A_NODE if ranks else min(BYTES_OF_A_NODE, _BYTES_OF_THE_JOB // max(1, len(members)))
+        self._outbox.tell(members, TakeProfile(number, seconds, ranks, most_bytes))
 
     def record(self, member: MemberRecord, answer: Profiled) -> None:
         self._polls.record(answer.id, member, answer.profiles)

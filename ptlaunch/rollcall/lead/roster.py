@@ -212,7 +212,6 @@ def not_distributed(members: Sequence[MemberRecord]) -> Finding | None:
 
 
 def unlike_timeouts(join: Join, lead: Join) -> Finding | None:
-    """A member of an earlier release does not say what its own are."""
     if not (join.timeouts and lead.timeouts) or join.timeouts == lead.timeouts:
         return None
     evidence = []

@@ -117,8 +117,7 @@ class LeadServer:
             self.lead.membership.joined(link, join, channel.own_addr, channel.peer_addr, self._loop.time())
             self._act(soon=True)
             while True:
-                if message := wire.decode_from_member(await channel.read_line(wire.MEMBER_BYTES)):
-                    self._receive(link, message)
+                self._receive(link, wire.decode_from_member(await channel.read_line(wire.MEMBER_BYTES)))
         finally:
             self._channels.pop(link, None)
             self.lead.membership.closed(link)

@@ -31,9 +31,9 @@ class Contact:
     def heard(self, now: float) -> None:
         self._heard_at = now
 
-    def keep_pace_with(self, leads_heartbeat: float | None) -> None:
+    def keep_pace_with(self, leads_heartbeat: float) -> None:
         """A lead with shorter time-outs would otherwise take this node for lost between two heartbeats."""
-        self._heartbeat = min(self._settings.heartbeat, leads_heartbeat or self._settings.heartbeat)
+        self._heartbeat = min(self._settings.heartbeat, leads_heartbeat)
 
     def silence(self, now: float) -> float:
         return now - self._heard_at

@@ -150,9 +150,6 @@ class Member:
         if is_left_out and not is_same_lead:
             self._lose_lead("a new launcher answers at its address")
             return
-        is_news = not (self.lead and self.lead.release == welcome.release)
-        if is_news and welcome.release != self._identity.versions.ptlaunch:
-            self._emit(events.LeadOfAnotherRelease(welcome.host, welcome.release))
         self.lead = welcome
         self.contact.keep_pace_with(welcome.heartbeat)
         if is_same_lead or welcome.memory.next_attempt >= self.memory.next_attempt:
