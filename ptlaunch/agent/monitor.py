@@ -61,9 +61,9 @@ class Monitor:
 
     def follow(self) -> None:
         member, group = self._member, self._group()
-        if member.memory.next_attempt != self._attempts_ended:
-            self._attempts_ended = member.memory.next_attempt
-            self._journal.catch_up(member.memory.history, goes_on=member.state in _BETWEEN_ATTEMPTS)
+        if member.job_history.next_attempt != self._attempts_ended:
+            self._attempts_ended = member.job_history.next_attempt
+            self._journal.catch_up(member.job_history.attempts, goes_on=member.state in _BETWEEN_ATTEMPTS)
         self._attempts_begun = max(self._attempts_begun, self._attempts_ended)
         if group:
             self._attempts_begun = max(self._attempts_begun, group.seat.attempt + 1)
@@ -84,7 +84,7 @@ class Monitor:
             return Stage.WAITING
         if member.state is State.RUNNING and group:
             return self._stage_of(group)
-        if member.state in _BETWEEN_ATTEMPTS and member.memory.history:
+        if member.state in _BETWEEN_ATTEMPTS and member.job_history.attempts:
             return Stage.RECOVERING
         if member.state is State.STOPPING and self._may_go_on():
             return Stage.RECOVERING
@@ -104,7 +104,7 @@ class Monitor:
     def _restarts_left(self) -> int:
         group = self._group()
         budget = group.seat.max_restarts if group else self._plan.settings.max_restarts
-        return max(0, budget - self._member.memory.restarts)
+        return max(0, budget - self._member.job_history.restarts)
 
     def _snapshot(self) -> "Snapshot":
         from ptlaunch.diagnosis.catalogue import PAGES
@@ -124,7 +124,7 @@ class Monitor:
             state="stalled" if state == "running" and member.job_is_stalled else state,
             nnodes=group.seat.nnodes if group else 0,
             attempts=self._attempts_begun,
-            restarts=member.memory.restarts,
+            restarts=member.job_history.restarts,
             restarts_left=self._restarts_left(),
             still=min((rank.still for rank in ranks), default=None),
             paces=tuple((rank.rank, rank.pace) for rank in ranks if rank.pace),

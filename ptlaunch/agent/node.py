@@ -80,7 +80,7 @@ class Node:
             member.tick(now)
         if self.connection.server:
             self.connection.server.keep_time()
-            clock.nap_when_idle(self.connection.server.leisure)
+            clock.nap_when_idle(self.connection.server.batch_delay)
         self.narrator.tick()
         with self._tasks.side():
             self.monitor.tick()
@@ -238,7 +238,7 @@ def _identity(plan: Plan, echo_port: int, examines: bool) -> m.Join:
             ptlaunch=__version__,
         ),
         fault=plan.fault,
-        memory=m.Memory(run_id=topology.job.text if topology.job else os.urandom(8).hex()),
+        job_history=m.JobHistory(run_id=topology.job.text if topology.job else os.urandom(8).hex()),
         timeouts=m.Timeouts.of(plan.settings),
         marks=topology.marks,
         command=commands.describe(plan),

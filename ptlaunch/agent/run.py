@@ -80,7 +80,7 @@ class _Run:
             await self._log_reader.finish()
             self._spawner.close()
             await self._folder.close()
-        return outcome, node.member.memory.history
+        return outcome, node.member.job_history.attempts
 
     # The start
 

@@ -94,9 +94,9 @@ class Status:
             state, attempt = "running", group.seat.attempt
         else:
             own = NodeView(topology.node_rank, self._plan.host.hostname, "waiting")
-            state, attempt = "forming", member.memory.next_attempt
+            state, attempt = "forming", member.job_history.next_attempt
         lead = NodeView(0, member.lead.host if member.lead else topology.master_addr, "no answer")
         nodes = (own,) if own.node_rank == 0 else (lead, own)
         findings = (member.obstacle.as_warning(),) if member.obstacle else ()
         view = overview.with_ranks(JobView(state, attempt, nodes, findings=findings), ranks)
-        return overview.with_past(view, member.memory, self._plan.settings.max_restarts)
+        return overview.with_past(view, member.job_history, self._plan.settings.max_restarts)

@@ -102,7 +102,7 @@ class StopOrdered:
 class AttemptEnded:
     record: AttemptRecord
     goes_on: bool
-    sequel: str
+    next_step: str
     """The lead's description of what comes next."""
 
 

@@ -96,7 +96,7 @@ class HeldGpu:
 
 
 @dataclass(frozen=True)
-class Brakes:
+class Throttling:
     """What held a node back while it was profiled."""
 
     host: str
@@ -111,7 +111,7 @@ class Profiles:
     seconds: float = 0.0
     frames: tuple[Frame, ...] = ()
     ranks: tuple[Profile, ...] = ()
-    brakes: tuple[Brakes, ...] = ()
+    throttling: tuple[Throttling, ...] = ()
     silent: tuple[str, ...] = ()
     """Hosts that gave none."""
 

@@ -43,10 +43,10 @@ def of(event: e.Event) -> list[Finding | str]:
             return [] if is_routine else [f"attempt {seat.attempt} starts with {size}; this is node {seat.node_rank}"]
         case e.StopOrdered(why):
             return [f"stopping the workers: {why}"]
-        case e.AttemptEnded(record, goes_on, sequel):
+        case e.AttemptEnded(record, goes_on, next_step):
             if not goes_on:  # the verdict follows
                 return []
-            return [record.cause.as_warning(), sequel] if record.cause else [sequel]
+            return [record.cause.as_warning(), next_step] if record.cause else [next_step]
         case e.OtherWorkersStart(because):
             return [f"starting the other workers, because {because}"]
         case e.RanOnce():

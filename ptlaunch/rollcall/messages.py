@@ -22,38 +22,38 @@ def brief(record: AttemptRecord) -> AttemptRecord:
 
 
 @dataclass(frozen=True)
-class Memory:
+class JobHistory:
     """What must outlive the lead. Every member holds a copy and brings it to the next one."""
 
     run_id: str = ""
     restarts: int = 0
-    history: tuple[AttemptRecord, ...] = ()
+    attempts: tuple[AttemptRecord, ...] = ()
     lead: str = ""
     """The instance of the lead that this copy came from."""
 
     @property
     def next_attempt(self) -> int:
-        return self.history[-1].attempt + 1 if self.history else 0
+        return self.attempts[-1].attempt + 1 if self.attempts else 0
 
-    def after(self, record: AttemptRecord, restarts: int) -> "Memory":
-        if self.history and self.history[-1].members == record.members:  # one copy serves a month of restarts
-            record = replace(record, members=self.history[-1].members)
-        return replace(self, restarts=restarts, history=(*self.history, record))
+    def after(self, record: AttemptRecord, restarts: int) -> "JobHistory":
+        if self.attempts and self.attempts[-1].members == record.members:  # one copy serves a month of restarts
+            record = replace(record, members=self.attempts[-1].members)
+        return replace(self, restarts=restarts, attempts=(*self.attempts, record))
 
-    def following(self, past: "Memory") -> "Memory":
+    def following(self, past: "JobHistory") -> "JobHistory":
         """This lead's attempts, renumbered to come after those of the lead that it replaced."""
-        later = (replace(record, attempt=record.attempt + past.next_attempt) for record in self.history)
-        return Memory(past.run_id, past.restarts + self.restarts, (*past.history, *later), self.lead)
+        later = (replace(record, attempt=record.attempt + past.next_attempt) for record in self.attempts)
+        return JobHistory(past.run_id, past.restarts + self.restarts, (*past.attempts, *later), self.lead)
 
-    def completed_by(self, own: "Memory") -> "Memory":
+    def completed_by(self, own: "JobHistory") -> "JobHistory":
         """A lead passes on only the latest attempts, and a node may itself know of earlier ones."""
-        if not self.history or own.run_id != self.run_id:
+        if not self.attempts or own.run_id != self.run_id:
             return self
-        earlier = tuple(record for record in own.history if record.attempt < self.history[0].attempt)
-        return replace(self, history=(*earlier, *self.history))
+        earlier = tuple(record for record in own.attempts if record.attempt < self.attempts[0].attempt)
+        return replace(self, attempts=(*earlier, *self.attempts))
 
-    def brief(self) -> "Memory":
-        return replace(self, history=tuple(map(brief, self.history[-MOST_ATTEMPTS:])))
+    def brief(self) -> "JobHistory":
+        return replace(self, attempts=tuple(map(brief, self.attempts[-MOST_ATTEMPTS:])))
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class Join:
     is_task: bool = False
     versions: Versions = field(default_factory=Versions)
     fault: Outcome | None = None
-    memory: Memory = field(default_factory=Memory)
+    job_history: JobHistory = field(default_factory=JobHistory)
     last_seat: int | None = None
     gave_up: int | None = None
     """The attempt whose workers it stopped because it took the lead for lost."""
@@ -222,7 +222,7 @@ class Welcome:
     echo_port: int
     attempt: int | None
     """The running attempt, if this member is in it."""
-    memory: Memory
+    job_history: JobHistory
     heartbeat: float
     """How often the lead expects a report."""
     job_is_over: bool = False
@@ -300,7 +300,7 @@ class Ended:
     restarts: int
     goes_on: bool
     """If not, the verdict follows."""
-    sequel: str = ""
+    next_step: str = ""
     """What happens next, in words."""
 
 

@@ -11,7 +11,7 @@ _CHANGES_OF_SIZE = ("node-lost", "node-joined")
 _FAULTS = ("failed", "node-lost")
 
 
-class Sequel(Enum):
+class NextStep(Enum):
     END = auto()
     RESTART = auto()
     """It costs one of --max-restarts."""
@@ -19,13 +19,13 @@ class Sequel(Enum):
     """It is free."""
 
 
-def decide(ended: Ending, outcome: Outcome, *, resizable: bool, restarts_left: int, has_leavers: bool) -> Sequel:
+def decide(ended: Ending, outcome: Outcome, *, resizable: bool, restarts_left: int, has_leavers: bool) -> NextStep:
     """`has_leavers`: some node was told to stop."""
     if ended == "node-left" or (resizable and ended in _CHANGES_OF_SIZE):
-        return Sequel.FORM_AGAIN
+        return NextStep.FORM_AGAIN
     if ended not in _FAULTS or has_leavers or outcome.is_incurable:
-        return Sequel.END
-    return Sequel.RESTART if restarts_left > 0 else Sequel.END
+        return NextStep.END
+    return NextStep.RESTART if restarts_left > 0 else NextStep.END
 
 
 def ending_without_lead(outcome: Outcome, resizable: bool, settings: Settings) -> Ending:

@@ -83,7 +83,7 @@ class Node:
             name,
             shape.node_rank,
             *job.shape,
-            memory=m.Memory("run"),
+            job_history=m.JobHistory("run"),
             timeouts=timeouts,
             examines=job.examines,
             survives_eviction=settings.survive_eviction,
@@ -224,7 +224,7 @@ class Node:
                     assert self.workers is None, "two attempts on one node"
                     assert self.signalled_at is None, "workers were started after a signal"
                     assert not self.has_shown_a_fault, "a faulty node was used again"
-                    self.workers = Workers(seat, self.member.memory.lead, self.now)
+                    self.workers = Workers(seat, self.member.job_history.lead, self.now)
                     self.seats.append(seat)
                 case o.StopWorkers(number, grace):
                     self.stops.append(order)
@@ -239,7 +239,7 @@ class Node:
                     self.hang_up()
                     self.later.append(lambda: self.connection or self.member.disconnected(False, self.now))
                 case o.KnockAtLead():
-                    old = next(n for n in self.job.nodes if n.identity.instance == self.member.lead.memory.lead)
+                    old = next(n for n in self.job.nodes if n.identity.instance == self.member.lead.job_history.lead)
                     self.later.append(lambda old=old: self.member.knocked(self.knock(old), self.now))
                 case o.Emit(event):
                     self.events.append(event)

@@ -44,7 +44,7 @@ class Simulated:
                 self.tell(e.TroubleEnded(code, "over"))
         self.tell(e.StageEntered(Stage.RECOVERING), then=100)
         cause = Finding("worker-exit", f"at {self.now}", "look")
-        self.tell(e.AttemptEnded(record(attempt, began, HOUR, cause), goes_on=True, sequel="restart"))
+        self.tell(e.AttemptEnded(record(attempt, began, HOUR, cause), goes_on=True, next_step="restart"))
 
 
 def record(attempt, began, duration, cause=None):
@@ -69,7 +69,7 @@ def test_a_month_of_events_leaves_memory_flat_and_the_totals_whole():
 
 
 @pytest.mark.parametrize(
-    "ending", [e.TroubleEnded("straggler", "over"), e.AttemptEnded(record(0, 0.0, 1), goes_on=True, sequel="")]
+    "ending", [e.TroubleEnded("straggler", "over"), e.AttemptEnded(record(0, 0.0, 1), goes_on=True, next_step="")]
 )
 def test_a_trouble_holds_until_it_or_its_attempt_ends(ending):
     job = Simulated()

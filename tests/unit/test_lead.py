@@ -183,25 +183,27 @@ def test_neither_messages_nor_probes_grow_faster_than_the_job():
 
 def past(count, ended, host="elsewhere"):
     cause = Finding("node-lost", "", "", host=host)
-    return m.Memory("run", 3, tuple(AttemptRecord(n, 2, (), 1.0, ended, cause) for n in range(count)), "earlier lead")
+    return m.JobHistory(
+        "run", 3, tuple(AttemptRecord(n, 2, (), 1.0, ended, cause) for n in range(count)), "earlier lead"
+    )
 
 
 def test_a_lead_that_began_alone_still_learns_the_past():
     job = Job(1, 2)
     job.run(5)
-    job.add(memory=past(5, "node-joined"))
+    job.add(job_history=past(5, "node-joined"))
     job.run(8)
     assert (
-        job.lead.membership.memory.restarts,
+        job.lead.membership.job_history.restarts,
         job.lead.membership.attempt.number,
         len(job.lead.membership.attempt.members),
     ) == (3, 6, 2)
-    assert [record.attempt for record in job.lead.membership.memory.history] == list(range(6))
+    assert [record.attempt for record in job.lead.membership.job_history.attempts] == list(range(6))
 
 
 def test_a_lead_in_a_crash_loop_is_put_on_probation_by_its_members():
     job = Job(1, 2)
-    job.add(memory=past(20, "node-lost", host="host0"))
+    job.add(job_history=past(20, "node-lost", host="host0"))
     job.run(901)
     assert not job.starts and job.lead.membership.verdict.exit_code == 200
 

@@ -120,7 +120,7 @@ def test_a_healthy_job_is_never_harmed(seed):
     assert codes(job) == [0] * len(job.nodes)
     for node in job.nodes:
         assert len(node.seats) == 1 and not node.stops
-        assert [record.ended for record in node.member.memory.history] == ["succeeded"]
+        assert [record.ended for record in node.member.job_history.attempts] == ["succeeded"]
         assert not [event for event in node.events if isinstance(event, events.Found | events.LeftBehind)]
 
 
@@ -130,11 +130,11 @@ def test_any_job_comes_to_a_sound_end(seed):
     leads = [node.lead.membership for node in job.nodes if node.lead]
     has_succeeded = any(lead.verdict and lead.verdict.exit_code == 0 for lead in leads)
     for node in (node for node in job.nodes if node.outcome):
-        history = node.member.memory.history
+        history = node.member.job_history.attempts
         assert bool(node.outcome.cause) == bool(node.outcome.exit_code)
         assert node.outcome.exit_code or has_succeeded
         assert [record.attempt for record in history] == sorted({record.attempt for record in history})
-        assert node.member.memory.restarts <= job.settings.max_restarts * len(leads)
+        assert node.member.job_history.restarts <= job.settings.max_restarts * len(leads)
         for seat in node.seats:
             assert job.shape[0] <= seat.nnodes <= job.shape[1] and (seat.node_rank == 0) == bool(node.lead)
             assert node.identity.node_rank in (None, seat.node_rank)
@@ -187,8 +187,8 @@ def test_an_eviction_lets_all_save_and_costs_no_restart(victims, dies_while_savi
     new = [job.add(rank, leads=rank == 0) for rank in victims]
     job.finish()
     for node in (*new, job.nodes[3 - len(victims)]):
-        assert [record.ended for record in node.member.memory.history] == ["node-left", "succeeded"]
-        assert node.outcome.exit_code == node.member.memory.restarts == 0
+        assert [record.ended for record in node.member.job_history.attempts] == ["node-left", "succeeded"]
+        assert node.outcome.exit_code == node.member.job_history.restarts == 0
 
 
 def test_a_second_eviction_while_the_job_waits_for_the_first():
@@ -283,7 +283,7 @@ def test_lead_and_member_agree_on_whether_a_failure_is_retried(code, goes_on, lo
         job.add(0, leads=True)
     job.finish()
     assert node.outcome.exit_code == (0 if goes_on else code)
-    assert (node.member.memory.history[0].ended, node.member.memory.restarts) == ("failed", int(goes_on))
+    assert (node.member.job_history.attempts[0].ended, node.member.job_history.restarts) == ("failed", int(goes_on))
 
 
 @pytest.mark.parametrize(("cut", "code"), [(6, 0), (25, 0), (60, 202)])
@@ -404,7 +404,7 @@ def test_a_spare_takes_a_faulty_nodes_place_unless_it_is_faulty_too():
     fail(job.nodes[2])
     job.run_until(lambda: sound.seats)
     assert codes(job) == [201, 201] and not sick.seats and sound.seats[0].nnodes == 3
-    assert job.host.member.memory.restarts == 0
+    assert job.host.member.job_history.restarts == 0
 
 
 @pytest.mark.parametrize(("restarts", "ended"), [(0, 3), (1, 1)])
@@ -455,7 +455,7 @@ def test_a_node_keeps_more_attempts_than_a_lead_passes_on(monkeypatch, loses_lea
         reset(witness)
     job.run(20)
     assert witness.member.state is State.RUNNING
-    assert [record.attempt for record in witness.member.memory.history] == list(range(5 if loses_lead else 4))
+    assert [record.attempt for record in witness.member.job_history.attempts] == list(range(5 if loses_lead else 4))
 
 
 @pytest.mark.parametrize(("on_the_lead", "on_the_last"), [(False, True), (True, False), (True, True)])

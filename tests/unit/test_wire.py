@@ -14,7 +14,7 @@ from ptlaunch.rollcall import wire
 CAUSE = Finding("worker-exit", "é", "hint", ("a", "b"), rank=3)
 JOIN = m.Join(
     *("id", "host", 1, 2, 2),
-    memory=m.Memory("run", 1, (AttemptRecord(0, 2, ("a", "b"), 1.5, "failed", CAUSE),)),
+    job_history=m.JobHistory("run", 1, (AttemptRecord(0, 2, ("a", "b"), 1.5, "failed", CAUSE),)),
     report=m.Report(1, "running", (Failure(Outcome(3, CAUSE), "maybe"),), still=0.5),
 )
 JSON = st.recursive(

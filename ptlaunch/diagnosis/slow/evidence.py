@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ptlaunch.diagnosis.hardware import gpu_health
 from ptlaunch.diagnosis.slow import profiles
 from ptlaunch.model import phrases
-from ptlaunch.model.pace import Brakes, Profile, Profiles
+from ptlaunch.model.pace import Profile, Profiles, Throttling
 
 _THROTTLED = 0.1
 _STARVED = 0.2
@@ -13,17 +13,17 @@ _MOST_NODES = 3
 _BUSY_GPU = 98
 
 
-def of_brakes(brakes: Iterable[Brakes]) -> list[str]:
-    braked = [lines for lines in map(_of_one_node, brakes) if lines]
+def of_throttling(throttling: Iterable[Throttling]) -> list[str]:
+    braked = [lines for lines in map(_of_one_node, throttling) if lines]
     more = [f"and so on for {phrases.counted(len(braked) - _MOST_NODES, 'more node')}"] if braked[_MOST_NODES:] else []
     return [line for lines in braked[:_MOST_NODES] for line in lines] + more
 
 
-def _of_one_node(brakes: Brakes) -> list[str]:
-    held = [(gpu, reasons) for gpu in brakes.gpus if (reasons := gpu_health.slowdowns(gpu.clock_reasons))]
+def _of_one_node(throttling: Throttling) -> list[str]:
+    held = [(gpu, reasons) for gpu in throttling.gpus if (reasons := gpu_health.slowdowns(gpu.clock_reasons))]
     lines = [f"the clock of {gpu.label} on {brakes.host} is held down by {reasons}" for gpu, reasons in held[:2]]
-    if brakes.cpu_throttled >= _THROTTLED:
-        limit = f" of {brakes.cpu_quota:g} cores" if brakes.cpu_quota else ""
+    if throttling.cpu_throttled >= _THROTTLED:
+        limit = f" of {brakes.cpu_quota:g} cores" if throttling.cpu_quota else ""
         lines.append(f"{brakes.host} was throttled at its CPU limit{limit} in {brakes.cpu_throttled:.0%} of periods")
     return lines
 

@@ -82,8 +82,8 @@ def join(parts: Sequence[Profiles], seconds: float, silent: Iterable[str]) -> Pr
             stacks, in_loaders = _renumbered(profile.stacks, new), _renumbered(profile.loader_stacks, new)
             ranks.append(replace(profile, stacks=stacks, loader_stacks=in_loaders))
     ranks.sort(key=lambda profile: profile.rank)
-    brakes = tuple(one for part in parts for one in part.brakes)
-    return Profiles(seconds, tuple(indexes), tuple(ranks), brakes, tuple(silent))
+    throttling = tuple(one for part in parts for one in part.throttling)
+    return Profiles(seconds, tuple(indexes), tuple(ranks), throttling, tuple(silent))
 
 
 def _renumbered(tallies: Sequence[Tally], new: dict[int, int]) -> tuple[Tally, ...]:

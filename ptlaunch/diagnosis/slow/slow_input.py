@@ -64,7 +64,7 @@ class SlowInput:
         lines = evidence.of_the_dataset(found, profile)
         if profile.loader_stacks and (top := profiles.top_line(found, loading)):
             lines.append(f"{profile.label} waits for them at {top[0]}")
-        lines += evidence.of_brakes(one for one in found.brakes if one.host == profile.host)
+        lines += evidence.of_throttling(one for one in found.throttling if one.host == profile.host)
         who = f"{profile.label} waits for its" if len(self._windows[-1]) == 1 else "the ranks wait for their"
         self._reported = Finding(CODE, f"{who} data loader {share:.0%} of the time", _HINT, tuple(lines), "warning")
         self._witness = profile.rank

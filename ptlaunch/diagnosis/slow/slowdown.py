@@ -93,7 +93,7 @@ class Slowdown:
         rate = profile.ordinary_rate * self._rates[-1] / window.rate  # a rank may be in more groups than most
         if rate >= _SLOW * self._expected or profiles.aside_share(found, profile) >= _MOSTLY_ASIDE:
             return None
-        lines = [*changes.between(self._first, self._latest), *evidence.of_brakes(found.brakes)]
+        lines = [*changes.between(self._first, self._latest), *evidence.of_throttling(found.throttling)]
         lines += evidence.of_starving(profile)
         if top := profiles.top_line(found, profile.stacks):
             lines.append(f"{profile.label} now spends {top[1]:.0%} of its time at {top[0]}")

@@ -93,13 +93,13 @@ class Stragglers:
 
     def _judge_new(self, pair: Comparison, found: Profiles) -> Finding | None:
         suspect = pair.suspect
-        brakes = evidence.of_brakes(one for one in found.brakes if one.host == suspect.host)
+        throttling = evidence.of_throttling(one for one in found.throttling if one.host == suspect.host)
         cost = self._cost(pair, self._is_surely_later(suspect.rank))
         is_harmless = evidence.gpu_is_kept_busy(suspect) or _is_the_schedulers_luck(pair, cost)
-        if cost < _LEAST_COST or (is_harmless and not brakes):
+        if cost < _LEAST_COST or (is_harmless and not throttling):
             return None
         runs_ahead, alike = self._falling_behind(pair) >= _LEAST_COST, self._about_as_late(suspect.rank)
-        lines = [*pair.where_it_spends_more(), *([] if runs_ahead else pair.where_the_peer_waits()), *brakes]
+        lines = [*pair.where_it_spends_more(), *([] if runs_ahead else pair.where_the_peer_waits()), *throttling]
         lines += evidence.of_starving(suspect)
         if others := alike - {suspect.rank}:
             lines.append(f"about as late: {phrases.numbered('rank', others)}")

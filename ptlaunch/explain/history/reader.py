@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ptlaunch.explain.history import reports
 from ptlaunch.explain.history.events import EventSorter
+from ptlaunch.explain.history.extracting import Damage, Document, extract
 from ptlaunch.explain.history.fields import Fields, WrongFieldError
 from ptlaunch.explain.history.records import Launcher
-from ptlaunch.explain.history.sifting import Damage, Document, sift
 from ptlaunch.model.phrases import counted
 from ptlaunch.report import documents
 
@@ -77,7 +77,7 @@ class Reader:
         """Reads the file as the caller takes the lines that are neither a report nor events."""
         source = Source(name)
         self.sources.append(source)
-        for item in sift(lines):
+        for item in extract(lines):
             if isinstance(item, Document):
                 self._take(item, source)
             elif isinstance(item, Damage):

@@ -23,7 +23,7 @@ from ptlaunch.rollcall.lead.pace_watch import PaceWatch
 from ptlaunch.rollcall.lead.profiling import Profiling
 from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.lead.shared_view import Askers, SharedView, Snapshot
-from ptlaunch.rollcall.restarts import Sequel
+from ptlaunch.rollcall.restarts import NextStep
 
 _BENCH = 10.0
 _BETWEEN_PICTURES = 0.5
@@ -123,7 +123,7 @@ class Lead:
 
     def _departure_between_attempts(self) -> Outcome | None:
         """Once a job of fixed size has begun, a signal to any of its nodes ends it. A spare is not one of them."""
-        if self._topology.resizable or not self.membership.memory.history:
+        if self._topology.resizable or not self.membership.job_history.attempts:
             return None
         for member in self.membership.present:
             number = member.report.signal
@@ -160,7 +160,7 @@ class Lead:
         waited = now - self._forming_since
         is_overdue = waited >= self._settings.join_timeout and not hindrance.is_examining
         if is_overdue and (self._reason or waited > _LEAST_PATIENCE):
-            job.decide(join_timeout.timed_out(self._reason, self._settings.join_timeout, job.memory.history))
+            job.decide(join_timeout.timed_out(self._reason, self._settings.join_timeout, job.job_history.attempts))
         elif now >= self._next_picture:
             self._next_picture = now + max(_BETWEEN_PICTURES, len(chosen) * _PAUSE_FOR_EACH_TOLD)
             job.keep_waiting(job.present, hindrance)
@@ -175,7 +175,7 @@ class Lead:
             if member.report.unkillable:
                 return m.Waiting(member.report.unkillable)
         evidence = [f"refused earlier: {refusal.message}" for refusal in job.refusals]
-        return m.Waiting(roster.missing(chosen, self._topology, evidence), certain=bool(job.memory.history))
+        return m.Waiting(roster.missing(chosen, self._topology, evidence), certain=bool(job.job_history.attempts))
 
     def _may_yet_grow(self, chosen: Sequence[MemberRecord]) -> bool:
         return _are_idle(chosen) and len(chosen) < self._topology.nnodes_max and not self._settled(chosen)
@@ -195,7 +195,7 @@ class Lead:
     def _turn_away_the_faulty(self, members: Sequence[MemberRecord]) -> bool:
         """False if there are none."""
         job = self.membership
-        faults = examinations.faulty_before(members, job.present, job.memory.history)
+        faults = examinations.faulty_before(members, job.present, job.job_history.attempts)
         faults |= {member: fault for member in members if (fault := self._examinations.fault_of(member))}
         for member, fault in faults.items():
             if not job.verdict:
@@ -239,8 +239,8 @@ class Lead:
 
     def _start(self, chosen: list[MemberRecord], port: int) -> None:
         job, settings = self.membership, self._settings
-        number, hosts = job.memory.next_attempt, tuple(member.host for member in chosen[: m.MOST_MEMBERS])
-        seats = forming.seats(chosen, number, port, job.memory.run_id, settings.max_restarts)
+        number, hosts = job.job_history.next_attempt, tuple(member.host for member in chosen[: m.MOST_MEMBERS])
+        seats = forming.seats(chosen, number, port, job.job_history.run_id, settings.max_restarts)
         started_at = self._wall_clock()
         starts = {member: m.Start(seat, hosts, job.dialable, started_at) for member, seat in seats.items()}
         resizable, survey = self._topology.resizable, self._survey_attempt
@@ -300,8 +300,8 @@ class Lead:
             outcome = self._examinations.revise(outcome, attempt).with_unsaved(attempt.cut_short)
             ended: Ending = "node-lost" if faulty and self._topology.resizable else "failed"
             record = replace(record, ended=ended, cause=outcome.cause, faulty_gpus=self._examinations.gpus_of(faulty))
-        budget, used = self._settings.max_restarts, self.membership.memory.restarts
-        sequel = restarts.decide(
+        budget, used = self._settings.max_restarts, self.membership.job_history.restarts
+        next_step = restarts.decide(
             record.ended,
             outcome,
             resizable=self._topology.resizable,
@@ -309,22 +309,22 @@ class Lead:
             has_leavers=attempt.has_leavers,
         )
         if faulty and self._topology.nnodes_max == 1:  # there is no other node to wait for
-            sequel = Sequel.END
+            next_step = NextStep.END
         words = ""
-        if sequel is Sequel.FORM_AGAIN:
+        if next_step is NextStep.FORM_AGAIN:
             words = "forming the job again; this costs no restart"
-        elif sequel is Sequel.RESTART:
+        elif next_step is NextStep.RESTART:
             used += 1
             words = f"restart {used} of {budget}"
-            if delay := forming.back_off((*self.membership.memory.history, record)):
+            if delay := forming.back_off((*self.membership.job_history.attempts, record)):
                 self._not_before = self._now + delay
                 words += f" in {phrases.seconds(delay)}"
         if faulty and words:
             words = f"{phrases.listing([member.label for member in faulty])} will not be used again; {words}"
         if record.ended == "node-joined" and attempt.unsaved:  # it has no cause to carry them
             self.membership.warn(attempt.unsaved[0].adding("it failed in the time that it was given to save"))
-        self.membership.end(m.Ended(record, used, goes_on=sequel is not Sequel.END, sequel=words))
-        if sequel is Sequel.END:
+        self.membership.end(m.Ended(record, used, goes_on=next_step is not NextStep.END, next_step=words))
+        if next_step is NextStep.END:
             self.membership.decide(outcome)
             return
         for member, fault in faulty.items():
@@ -352,11 +352,11 @@ class Lead:
         if job.attempt:
             view = overview.running(job.attempt, job.present, snapshot.silent)
         else:
-            number = job.memory.next_attempt
+            number = job.job_history.next_attempt
             view = overview.forming(number, job.present, snapshot.silent, self._topology, self._reason)
         slow = self._pace.findings if self._pace else ()
         view = overview.with_ranks(replace(view, findings=(*job.warnings, *slow, *view.findings)), snapshot.ranks)
-        view = overview.with_past(view, job.memory, self._settings.max_restarts)
+        view = overview.with_past(view, job.job_history, self._settings.max_restarts)
         for member, ids in askers.items():
             for ask_id in ids:
                 self.outbox.tell([member], m.View(ask_id, view))

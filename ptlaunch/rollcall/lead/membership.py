@@ -29,7 +29,7 @@ class Membership:
         self._outbox = outbox
         self.attempt: Attempt | None = None
         self.verdict: Outcome | None = None
-        self.memory = replace(own.memory, lead=own.instance)
+        self.job_history = replace(own.job_history, lead=own.instance)
         self.warnings: deque[Finding] = deque(maxlen=16)
         """The latest, for `status`."""
         self._told: set[int] = set()
@@ -39,7 +39,7 @@ class Membership:
         self._timeouts_seen: set[m.Timeouts | None] = set()
         self.dialable = not settings.no_network_check
         """The members' echo ports can be reached, so one that cannot has gone."""
-        self._past: m.Memory | None = own.memory if own.memory.history else None
+        self._past: m.JobHistory | None = own.job_history if own.job_history.attempts else None
         self._past_pending = self._has_led = False
         self._members: dict[str, MemberRecord] = {}
         self._links: dict[int, MemberRecord] = {}
@@ -83,7 +83,7 @@ class Membership:
         elif known := self._members.get(join.instance):
             if known.link is not None:
                 self._hang_up(known.link, forget=False)
-            self._recall(join.memory)
+            self._recall(join.job_history)
             known.link = link
             self._attach(known, join.report, now)
         elif join.instance in self._dismissed:
@@ -165,7 +165,7 @@ class Membership:
 
     def end(self, ended: m.Ended) -> None:
         self.attempt = None
-        self.memory = self.memory.after(ended.record, ended.restarts)
+        self.job_history = self.job_history.after(ended.record, ended.restarts)
         others = [member for member in self._members.values() if member is not self.own]
         self._outbox.tell([self.own], ended)
         self._outbox.tell(others, replace(ended, record=m.brief(ended.record)))
@@ -203,7 +203,7 @@ class Membership:
             return False
         others = sum(member is not faulty for member in self._members.values())
         has_a_spare = faulty is not self.own and others >= self._topology.nnodes_max
-        has_begun = bool(self.attempt or self.memory.history)
+        has_begun = bool(self.attempt or self.job_history.attempts)
         return self._topology.resizable or has_a_spare or has_begun or self._settings.max_restarts > 0
 
     def warn(self, finding: Finding) -> None:
@@ -225,7 +225,7 @@ class Membership:
         if join.fault and (self._topology.resizable or self.attempt or may_be_replaced) and member is not self.own:
             self._refuse(member, self._for_a_newcomer(join.fault, exits.FAULTY_NODE))
             return
-        self._recall(join.memory)
+        self._recall(join.job_history)
         member.seat = join.last_seat
         self._put_on_probation(member)
         self._members[join.instance] = member
@@ -256,28 +256,32 @@ class Membership:
             self._timeouts_seen.add(member.join.timeouts)
             self.warn(finding)
 
-    def _recall(self, memory: m.Memory) -> None:
+    def _recall(self, job_history: m.JobHistory) -> None:
         """A lead that replaces another learns the job's past from the members, who may come after it has begun."""
         known = self._past.next_attempt if self._past else 0
-        if memory.lead == self.memory.lead or memory.next_attempt <= known or (self._past and self._has_led):
+        if (
+            job_history.lead == self.job_history.lead
+            or job_history.next_attempt <= known
+            or (self._past and self._has_led)
+        ):
             return
         if not self._has_led:
-            self.memory = replace(self.memory, restarts=0, history=())
-        self._past = memory
+            self.job_history = replace(self.job_history, restarts=0, attempts=())
+        self._past = job_history
         self._past_pending = True
         if not self.attempt:
             self._absorb_past()
 
     def _absorb_past(self) -> None:
         if self._past and self._past_pending:
-            self.memory = self.memory.following(self._past)
+            self.job_history = self.job_history.following(self._past)
             self._past_pending = False
             for member in self._members.values():
                 self._put_on_probation(member)
                 self._brief(member)
 
     def _put_on_probation(self, member: MemberRecord) -> None:
-        if probation := roster.probation(member.host, self.memory.history, self._settings.rejoin_delay):
+        if probation := roster.probation(member.host, self.job_history.attempts, self._settings.rejoin_delay):
             delay, reason = probation
             member.benched_until = member.arrived + delay
             member.bench_reason = reason
@@ -298,7 +302,7 @@ class Membership:
             host=self.own.host,
             echo_port=self.own.join.echo_port,
             attempt=attempt.number if attempt else None,
-            memory=self.memory.brief(),
+            job_history=self.job_history.brief(),
             heartbeat=self._settings.heartbeat,
             job_is_over=self.verdict is not None,
         )
@@ -387,5 +391,5 @@ class Membership:
             if outcome.cause not in self.refusals:
                 self.refusals.append(outcome.cause)
             needs_one = outcome.is_a_node_fault and not (self._topology.resizable or self.attempt)
-            sequel = "waits for its replacement" if needs_one else "goes on without it"
-            self.warn(outcome.cause.adding(f"{member.host} was refused; the job {sequel}"))
+            next_step = "waits for its replacement" if needs_one else "goes on without it"
+            self.warn(outcome.cause.adding(f"{member.host} was refused; the job {next_step}"))

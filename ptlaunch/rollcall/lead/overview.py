@@ -9,7 +9,7 @@ from ptlaunch.model.ranks import JobView, NodeView, RankView
 from ptlaunch.rollcall.lead.attempt import Attempt
 from ptlaunch.rollcall.lead.roster import MemberRecord, absent_ranks
 from ptlaunch.rollcall.lead.surveys import merge_stacks
-from ptlaunch.rollcall.messages import Memory, brief
+from ptlaunch.rollcall.messages import JobHistory, brief
 
 _MOST_PAST = 50
 
@@ -45,6 +45,6 @@ def with_ranks(job: JobView, ranks: Sequence[RankView]) -> JobView:
     return replace(job, ranks=bare, stacks=merge_stacks(ranks))
 
 
-def with_past(job: JobView, memory: Memory, max_restarts: int) -> JobView:
-    past = tuple(map(brief, memory.history[-_MOST_PAST:]))
-    return replace(job, restarts_left=max(0, max_restarts - memory.restarts), past=past)
+def with_past(job: JobView, job_history: JobHistory, max_restarts: int) -> JobView:
+    past = tuple(map(brief, job_history.attempts[-_MOST_PAST:]))
+    return replace(job, restarts_left=max(0, max_restarts - job_history.restarts), past=past)

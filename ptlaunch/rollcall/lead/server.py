@@ -17,7 +17,7 @@ from ptlaunch.supervisor.tasks import Tasks
 
 _MOST_COMPLAINTS = 8
 _MANY_LINKS = 200
-_LEISURE = 0.25
+_BATCH_DELAY = 0.25
 _NEW_OBJECTS_PER_LINK = 10
 """Between two runs of the garbage collector, which would otherwise walk through all connections again and again."""
 _TICK_PER_LINK = 20e-6
@@ -52,10 +52,10 @@ class LeadServer:
         return not (self._channels or job.attempt or job.verdict)
 
     @property
-    def leisure(self) -> float:
+    def batch_delay(self) -> float:
         """For how long a message may wait. While a large job just runs, nearly all are heartbeats."""
         attempt = self.lead.membership.attempt
-        return _LEISURE if attempt and attempt.undisturbed and len(self._channels) >= _MANY_LINKS else 0.0
+        return _BATCH_DELAY if attempt and attempt.undisturbed and len(self._channels) >= _MANY_LINKS else 0.0
 
     async def listen(self, sock: socket.socket, nnodes: int) -> None:
         if nnodes >= _MANY_LINKS:

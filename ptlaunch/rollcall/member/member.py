@@ -22,7 +22,7 @@ from ptlaunch.rollcall.member import orders as o
 from ptlaunch.rollcall.member.contact import Contact, Link
 from ptlaunch.rollcall.member.own_attempt import OwnAttempt
 from ptlaunch.rollcall.member.states import TRANSITIONS, State, Trigger
-from ptlaunch.rollcall.restarts import Sequel
+from ptlaunch.rollcall.restarts import NextStep
 
 VERDICT_WAIT = 2.0
 """The lead's time-outs are the same as this node's, and its word is preferred."""
@@ -43,7 +43,7 @@ class Member:
         self._no_answer = no_answer
         self.orders: deque[o.Order] = deque()
         self.state = State.JOINING
-        self.memory = identity.memory
+        self.job_history = identity.job_history
         self.contact = Contact(settings, now)
         self.lead: m.Welcome | None = None
         self.obstacle: Finding | None = None
@@ -108,7 +108,7 @@ class Member:
         return replace(
             self._identity,
             addr=own_addr,
-            memory=self.memory.brief(),
+            job_history=self.job_history.brief(),
             last_seat=attempt.seat.node_rank if attempt else None,
             gave_up=attempt.seat.attempt if attempt and attempt.ending_alone else None,
             report=self._report(),
@@ -145,15 +145,15 @@ class Member:
                 self.orders.append(message)
 
     def _welcomed(self, welcome: m.Welcome) -> None:
-        is_same_lead = welcome.memory.lead == self.memory.lead
+        is_same_lead = welcome.job_history.lead == self.job_history.lead
         is_left_out = self.state in _UNDER_THE_LEAD and welcome.attempt != self._current.seat.attempt
         if is_left_out and not is_same_lead:
             self._lose_lead("a new launcher answers at its address")
             return
         self.lead = welcome
         self.contact.keep_pace_with(welcome.heartbeat)
-        if is_same_lead or welcome.memory.next_attempt >= self.memory.next_attempt:
-            self.memory = welcome.memory.completed_by(self.memory)
+        if is_same_lead or welcome.job_history.next_attempt >= self.job_history.next_attempt:
+            self.job_history = welcome.job_history.completed_by(self.job_history)
         if is_left_out and not welcome.job_is_over:
             if self.state is not State.LEAVING:
                 self._emit(events.LeftBehind())
@@ -186,8 +186,8 @@ class Member:
         self.obstacle = None
         self.job_is_stalled = False
         self._is_being_examined = False
-        if self.lead and self.lead.memory.lead != self.memory.lead:
-            self.memory = self.lead.memory
+        if self.lead and self.lead.job_history.lead != self.job_history.lead:
+            self.job_history = self.lead.job_history
         is_as_planned = seat.nnodes == 1 and seat.attempt == 0 and not self._topology.resizable
         self._emit(events.AttemptStarted(seat, is_routine=is_as_planned or self._own_seat is not None))
         self.orders.append(o.Narrate(None))
@@ -204,10 +204,10 @@ class Member:
 
     def _attempt_ended(self, ended: m.Ended) -> None:
         record = ended.record
-        earlier = tuple(known for known in self.memory.history if known.attempt < record.attempt)
-        self.memory = replace(self.memory, history=earlier).after(record, ended.restarts)
+        earlier = tuple(known for known in self.job_history.attempts if known.attempt < record.attempt)
+        self.job_history = replace(self.job_history, attempts=earlier).after(record, ended.restarts)
         if self._signal is None:
-            self._emit(events.AttemptEnded(record, ended.goes_on, ended.sequel))
+            self._emit(events.AttemptEnded(record, ended.goes_on, ended.next_step))
         if not ended.goes_on:  # the verdict follows
             if self.state in _UNDER_THE_LEAD:
                 self._current.has_succeeded = record.ended == "succeeded"
@@ -245,7 +245,7 @@ class Member:
     def _sign_off(self) -> None:
         """Tells the lead only of a signal that ends the job. Before the first attempt, a replacement may still come."""
         job_goes_on = self._topology.resizable or self._settings.is_an_eviction(self._signal)
-        ends_the_job = bool(self.memory.history) and not job_goes_on
+        ends_the_job = bool(self.job_history.attempts) and not job_goes_on
         if ends_the_job and self.contact.link is not Link.NONE:
             self._leave_by = self._now + VERDICT_WAIT
             self.report(self._now)
@@ -313,7 +313,7 @@ class Member:
         elif self._has_waited_too_long():
             is_dialling = self.contact.link is Link.NONE
             reason = self._report().unkillable or self.obstacle or (self._no_answer() if is_dialling else None)
-            self.finish(join_timeout.timed_out(reason, self._settings.join_timeout, self.memory.history))
+            self.finish(join_timeout.timed_out(reason, self._settings.join_timeout, self.job_history.attempts))
 
     def _has_waited_too_long(self) -> bool:
         waited, limit = self._now - self._entered_at, max(self._settings.join_timeout, join_timeout.SHORTEST_JOIN)
@@ -352,7 +352,7 @@ class Member:
             self._emit(events.LeadLost(self.lead.host))
         loss = memory.when_last_heard(node_lost(self.lead.host, 0, why), self._leads_memory_use)
         attempt.ending_alone = attempt.verdict_so_far or loss
-        goes_on = self._record_alone(attempt.ending_alone) is not Sequel.END
+        goes_on = self._record_alone(attempt.ending_alone) is not NextStep.END
         # Beyond a split the job may be about to go on, and two halves must never both write checkpoints.
         must_not_write = goes_on and may_be_a_split and self.state is not State.LEAVING
         grace = 0 if must_not_write else self._settings.shutdown_timeout
@@ -361,14 +361,14 @@ class Member:
         self._redial()  # the next lead must hear of this attempt
         self.workers_changed(attempt.workers, self._now)
 
-    def _record_alone(self, outcome: Outcome) -> Sequel:
+    def _record_alone(self, outcome: Outcome) -> NextStep:
         """Does what the lead would have done at the end of the attempt, unless it already has."""
-        attempt, seat, used = self._current, self._current.seat, self.memory.restarts
-        if self.memory.next_attempt > seat.attempt:
-            return Sequel.END
+        attempt, seat, used = self._current, self._current.seat, self.job_history.restarts
+        if self.job_history.next_attempt > seat.attempt:
+            return NextStep.END
         resizable = self._topology.resizable
         ended = restarts.ending_without_lead(outcome, resizable, self._settings)
-        sequel = restarts.decide(
+        next_step = restarts.decide(
             ended,
             outcome,
             resizable=resizable,
@@ -377,8 +377,8 @@ class Member:
         )
         duration = round(self._now - attempt.began, 3)
         record = attempt.start.record(attempt.start.members, duration, ended, outcome)
-        self.memory = self.memory.after(record, used + 1 if sequel is Sequel.RESTART else used)
-        return sequel
+        self.job_history = self.job_history.after(record, used + 1 if next_step is NextStep.RESTART else used)
+        return next_step
 
     def _redial(self) -> None:
         if self.contact.link is Link.REMOTE:

@@ -9,7 +9,7 @@ from ptlaunch.diagnosis.slow import profiles
 from ptlaunch.diagnosis.stall import phases
 from ptlaunch.host import cgroups, gpus, processes
 from ptlaunch.model.hardware import Gpu
-from ptlaunch.model.pace import Brakes, HeldGpu, Profile, Profiles, Seen
+from ptlaunch.model.pace import HeldGpu, Profile, Profiles, Seen, Throttling
 from ptlaunch.model.plan import Plan
 from ptlaunch.probe import readings as questions
 from ptlaunch.rollcall.messages import TakeProfile
@@ -71,8 +71,8 @@ async def profile(group: WorkerGroup | None, order: TakeProfile, plan: Plan) -> 
     for subject in subjects:
         packed.append(packer.fill(subject.blank_profile(order.seconds, devices), subject.seen, subject.in_loaders))
         await asyncio.sleep(0)
-    brakes = Brakes(plan.host.hostname, throttled, plan.host.cpu_quota, held)
-    return Profiles(order.seconds, packer.frames, tuple(packed), (brakes,))
+    throttling = Throttling(plan.host.hostname, throttled, plan.host.cpu_quota, held)
+    return Profiles(order.seconds, packer.frames, tuple(packed), (throttling,))
 
 
 async def _sample(subjects: Sequence[_Subject], seconds: float, samples: int) -> None:

@@ -42,7 +42,7 @@ class Damage:
     reason: str
 
 
-def sift(lines: Iterable[str]) -> Iterator[Document | Damage | str]:
+def extract(lines: Iterable[str]) -> Iterator[Document | Damage | str]:
     """Each line comes back too, for the log's reader: blank if it was ptlaunch's JSON, so that numbers stay right."""
     block: _Block | None = None
     for number, line in enumerate(lines, 1):
