@@ -23,17 +23,19 @@ async def prepare(plan: Plan, events: Events, signals: Signals) -> tuple[list[st
     clock, master, timeout = asyncio.get_running_loop().time, masters.locate(plan), plan.settings.join_timeout
     narrator = Narrator(events, clock)
     deadline = clock() + max(timeout, join_timeout.SHORTEST_JOIN)
-    finding_seat = asyncio.create_task(own_rendezvous.find_seat(plan, master, narrator.follow))
-    while not finding_seat.done():
+    finding_assignment = asyncio.create_task(own_rendezvous.find_assignment(plan, master, narrator.follow))
+    while not finding_assignment.done():
         _raise_if_stopped(plan, signals)
         if clock() >= deadline:
             obstacle = narrator.wait.finding if narrator.wait else None
             raise LaunchError.of(join_timeout.timed_out(obstacle or master.no_answer(), timeout))
         narrator.tick()
-        await asyncio.wait([finding_seat], timeout=_POLL)
-    seat = finding_seat.result()
-    repairs = await interfaces.repairs(plan, seat, events)
-    return plan.launching.command_line(plan, seat, (), None), plan.launching.environment(plan, seat) | repairs
+        await asyncio.wait([finding_assignment], timeout=_POLL)
+    assignment = finding_assignment.result()
+    repairs = await interfaces.repairs(plan, assignment, events)
+    return plan.launching.command_line(plan, assignment, (), None), plan.launching.environment(
+        plan, assignment
+    ) | repairs
 
 
 async def _examine(plan: Plan, events: Events, signals: Signals) -> None:

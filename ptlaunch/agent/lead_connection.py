@@ -12,7 +12,7 @@ from ptlaunch.diagnosis.failure import verdict
 from ptlaunch.host import network
 from ptlaunch.model.events import Awaited, Found, PortMoved, Wait
 from ptlaunch.model.finding import Finding, LaunchError
-from ptlaunch.model.plan import Seat, Topology
+from ptlaunch.model.plan import Assignment, Topology
 from ptlaunch.model.settings import Settings
 from ptlaunch.net import dial, interfaces
 from ptlaunch.net import master as masters
@@ -69,8 +69,8 @@ class LeadConnection:
     async def run(self) -> None:
         plan = self._plan
         if not plan.launching.has_roll_call:
-            seat = await own_rendezvous.find_seat(plan, self._master, self._obstructed)
-            self._lead_alone(replace(plan.settings, max_restarts=0), seat)
+            assignment = await own_rendezvous.find_assignment(plan, self._master, self._obstructed)
+            self._lead_alone(replace(plan.settings, max_restarts=0), assignment)
         elif plan.topology.nnodes_max == 1:
             self._lead_alone(plan.settings)
         else:
@@ -151,10 +151,10 @@ class LeadConnection:
 
     # As the lead
 
-    def _lead_alone(self, settings: Settings, own_seat: Seat | None = None) -> None:
+    def _lead_alone(self, settings: Settings, own_assignment: Assignment | None = None) -> None:
         """A job of one node, or one where torchrun holds the rendezvous, still has verdicts and stall reports."""
         topology = replace(self._plan.topology, nnodes_min=1, nnodes_max=1, node_rank=0)
-        self._become_lead(replace(self._introduce(self._own_addr()), node_rank=0), topology, settings, own_seat)
+        self._become_lead(replace(self._introduce(self._own_addr()), node_rank=0), topology, settings, own_assignment)
 
     def _open_port(self) -> socket.socket:
         topology = self._plan.topology
@@ -214,12 +214,12 @@ class LeadConnection:
             await self.server.serve(channel, join)
 
     def _become_lead(
-        self, own: Join, topology: Topology, settings: Settings, own_seat: Seat | None = None
+        self, own: Join, topology: Topology, settings: Settings, own_assignment: Assignment | None = None
     ) -> LeadServer:
         lead = Lead(own, topology, settings, verdict, self._pick_store_port, asyncio.get_running_loop().time())
         self.server = LeadServer(lead, settings.token, self._deliver, self._services.tasks, self._master.fingerprint)
         with self._feed() as (member, now):
-            member.became_lead(now, own_seat)
+            member.became_lead(now, own_assignment)
         return self.server
 
     async def _look_for_rival(self) -> None:

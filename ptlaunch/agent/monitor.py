@@ -66,7 +66,7 @@ class Monitor:
             self._journal.catch_up(member.job_history.attempts, goes_on=member.state in _BETWEEN_ATTEMPTS)
         self._attempts_begun = max(self._attempts_begun, self._attempts_ended)
         if group:
-            self._attempts_begun = max(self._attempts_begun, group.seat.attempt + 1)
+            self._attempts_begun = max(self._attempts_begun, group.assignment.attempt + 1)
             self._has_had_workers = True
             self._has_trained |= group.has_trained
         stage = self._stage()
@@ -95,7 +95,7 @@ class Monitor:
             return Stage.WAITING
         if group.has_trained:
             return Stage.TRAINING
-        is_a_restart = group.seat.attempt > 0 or self._has_trained  # torchrun's own restarts keep the seat
+        is_a_restart = group.assignment.attempt > 0 or self._has_trained  # torchrun's own restarts keep the assignment
         return Stage.RECOVERING if is_a_restart else Stage.STARTING
 
     def _may_go_on(self) -> bool:
@@ -103,7 +103,7 @@ class Monitor:
 
     def _restarts_left(self) -> int:
         group = self._group()
-        budget = group.seat.max_restarts if group else self._plan.settings.max_restarts
+        budget = group.assignment.max_restarts if group else self._plan.settings.max_restarts
         return max(0, budget - self._member.job_history.restarts)
 
     def _snapshot(self) -> "Snapshot":
@@ -122,7 +122,7 @@ class Monitor:
         ranks = [rank for rank in group.ranks.all() if rank.alive] if group and is_probed else []
         return Vitals(
             state="stalled" if state == "running" and member.job_is_stalled else state,
-            nnodes=group.seat.nnodes if group else 0,
+            nnodes=group.assignment.nnodes if group else 0,
             attempts=self._attempts_begun,
             restarts=member.job_history.restarts,
             restarts_left=self._restarts_left(),

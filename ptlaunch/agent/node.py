@@ -136,8 +136,8 @@ class Node:
 
     def _carry_out(self, order: o.Order) -> None:
         match order:
-            case o.StartWorkers(seat):
-                self.group = WorkerGroup(self._services, seat, self._workers_changed)
+            case o.StartWorkers(assignment):
+                self.group = WorkerGroup(self._services, assignment, self._workers_changed)
                 self._start_pacing(self.group)
             case o.StopWorkers(number, grace, after_a_failure) if self.group:
                 self.group.stop(number, grace, after_a_failure)

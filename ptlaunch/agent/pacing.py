@@ -85,7 +85,7 @@ class Pacing:
         """At moments of its own, so that the lead is not busy with the other nodes."""
         while not self._is_stopped:
             self._tell_lead(AskTime(self._clock()))
-            windows = max(1.0, self._group.seat.nnodes / _ASKS_IN_A_WINDOW)
+            windows = max(1.0, self._group.assignment.nnodes / _ASKS_IN_A_WINDOW)
             if self._round_trips < _FIRST_ROUND_TRIPS:
                 windows /= _SOONER_AT_FIRST
             await asyncio.sleep(random.uniform(0.5, 1.5) * windows * min(self._own_window, self._time.window))
@@ -95,7 +95,7 @@ class Pacing:
         if not ranks:
             return None
         error = round(self._time.error + window.lateness / SLOTS_IN_A_WINDOW, 5)
-        return NodeWindow(self._group.seat.attempt, window.number, ranks, error, self._memory.read())
+        return NodeWindow(self._group.assignment.attempt, window.number, ranks, error, self._memory.read())
 
 
 def _taker(rank: Rank, of_the_window: list[Seen]) -> Callable[[Seen], None]:

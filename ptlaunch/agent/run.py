@@ -142,7 +142,7 @@ class _Run:
         group, grace = self._node.group, self._plan.settings.shutdown_timeout
         if not group:
             return
-        report = Report(group.seat.attempt, "running", (Failure(outcome, "cause"),))
+        report = Report(group.assignment.attempt, "running", (Failure(outcome, "cause"),))
         with contextlib.suppress(Exception):
             self._node.connection.send(report)
         with contextlib.suppress(Exception):

@@ -90,8 +90,8 @@ class Status:
     def _of_this_node(self, ranks: tuple[RankView, ...]) -> JobView:
         member, group, topology = self._member, self._group(), self._plan.topology
         if group:
-            own = NodeView(group.seat.node_rank, self._plan.host.hostname, group.state)
-            state, attempt = "running", group.seat.attempt
+            own = NodeView(group.assignment.node_rank, self._plan.host.hostname, group.state)
+            state, attempt = "running", group.assignment.attempt
         else:
             own = NodeView(topology.node_rank, self._plan.host.hostname, "waiting")
             state, attempt = "forming", member.job_history.next_attempt

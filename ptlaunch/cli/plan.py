@@ -49,7 +49,7 @@ def main(args: Sequence[str], console: Console) -> int:
     if not plan.topology.master_port:
         plan = replace(plan, topology=replace(plan.topology, master_port=_free_port()))
     stand_in = () if plan.settings.exec else STAND_IN
-    line = plan.launching.command_line(plan, torchrun.planned_seat(plan), stand_in, None)
+    line = plan.launching.command_line(plan, torchrun.planned_assignment(plan), stand_in, None)
     if others["as_json"]:
         sys.stdout.write(documents.plan(plan, line, [*findings, fault.cause] if fault and fault.cause else findings))
     else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ptlaunch.model.finding import Finding, side_work_failed
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.timeline import Stage
 
@@ -88,7 +88,7 @@ class StageEntered:
 
 @dataclass(frozen=True)
 class AttemptStarted:
-    seat: Seat
+    assignment: Assignment
     is_routine: bool
     """The plan has already said all that there is to say of it."""
 

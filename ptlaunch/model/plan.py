@@ -177,7 +177,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Assignment:
     """This node's place in one attempt."""
 
     attempt: int
@@ -192,7 +192,7 @@ class Seat:
     task: Task | None = None
     hosts_store: bool = False
 
-    def with_own_task(self, own: Task | None) -> "Seat":
+    def with_own_task(self, own: Task | None) -> "Assignment":
         """The scheduler's word wins over the lead's count of launchers by host name."""
         if not (own and self.task):
             return replace(self, task=own or self.task)
@@ -214,13 +214,15 @@ class Launching(ABC):
     def planned_store_port(self, plan: Plan) -> int: ...
 
     @abstractmethod
-    def command_line(self, plan: Plan, seat: Seat, stand_in: Sequence[str], log_dir: str | None) -> list[str]:
+    def command_line(
+        self, plan: Plan, assignment: Assignment, stand_in: Sequence[str], log_dir: str | None
+    ) -> list[str]:
         """What starts an attempt. `stand_in` goes in front of each worker's command."""
 
     @abstractmethod
-    def environment(self, plan: Plan, seat: Seat) -> dict[str, str]:
+    def environment(self, plan: Plan, assignment: Assignment) -> dict[str, str]:
         """For that command."""
 
     @abstractmethod
-    def worker_variables(self, plan: Plan, seat: Seat) -> dict[str, str]:
+    def worker_variables(self, plan: Plan, assignment: Assignment) -> dict[str, str]:
         """What torchrun cannot know."""

@@ -6,7 +6,7 @@ from ptlaunch.host import network
 from ptlaunch.model import values
 from ptlaunch.model.events import Events, Found, VariableSet
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.plan import Plan, Seat
+from ptlaunch.model.plan import Assignment, Plan
 from ptlaunch.net import dial
 from ptlaunch.plan.hardware import nccl_interfaces
 
@@ -47,21 +47,23 @@ def nccl_address(plan: Plan) -> str:
     return ""
 
 
-async def repairs(plan: Plan, seat: Seat, events: Events) -> dict[str, str]:
-    if seat.own_addr is None:
+async def repairs(plan: Plan, assignment: Assignment, events: Events) -> dict[str, str]:
+    if assignment.own_addr is None:
         return {}
     known = network.addresses()
     for variable, names in _pinned(plan).items():
         if all(values.is_loopback(address) for name in names for address in known.get(name, ())):
             message = f"{variable} names no interface that other nodes can reach"
-            hint = f"unset it, or name {network.interface_of(seat.own_addr) or 'the interface that leads to them'}"
+            hint = (
+                f"unset it, or name {network.interface_of(assignment.own_addr) or 'the interface that leads to them'}"
+            )
             finding = Finding("bad-interface", message, hint, severity="warning", host=plan.host.hostname)
             events.emit(Found(finding, once=True))
     if plan.environment.get("GLOO_SOCKET_IFNAME"):
         return {}
     named = dial.look_up(plan.host.hostname)
     await asyncio.wait([named], timeout=_OWN_NAME_TIMEOUT)
-    if not (repair := network.gloo_repair(seat.own_addr, named.result() if named.done() else [])):
+    if not (repair := network.gloo_repair(assignment.own_addr, named.result() if named.done() else [])):
         return {}
     interface, because = repair
     events.emit(VariableSet("GLOO_SOCKET_IFNAME", interface, because))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ptlaunch.model import phrases
-from ptlaunch.model.plan import Launching, Plan, Seat, Topology
+from ptlaunch.model.plan import Assignment, Launching, Plan, Topology
 from ptlaunch.model.settings import OPTIONS, Settings
 from ptlaunch.plan import tasks, torchrun
 
@@ -34,19 +34,21 @@ class RollCall(Launching):
     def planned_store_port(self, plan: Plan) -> int:
         return plan.settings.store_port or plan.topology.master_port
 
-    def command_line(self, plan: Plan, seat: Seat, stand_in: Sequence[str], log_dir: str | None) -> list[str]:
-        rendezvous = torchrun.static_options(seat) | {"max_restarts": "0"}
-        return torchrun.command_line(plan, seat, rendezvous, stand_in, log_dir)
+    def command_line(
+        self, plan: Plan, assignment: Assignment, stand_in: Sequence[str], log_dir: str | None
+    ) -> list[str]:
+        rendezvous = torchrun.static_options(assignment) | {"max_restarts": "0"}
+        return torchrun.command_line(plan, assignment, rendezvous, stand_in, log_dir)
 
-    def environment(self, plan: Plan, seat: Seat) -> dict[str, str]:
-        return {**plan.environment, **tasks.for_torchrun(plan, seat)}
+    def environment(self, plan: Plan, assignment: Assignment) -> dict[str, str]:
+        return {**plan.environment, **tasks.for_torchrun(plan, assignment)}
 
-    def worker_variables(self, plan: Plan, seat: Seat) -> dict[str, str]:
+    def worker_variables(self, plan: Plan, assignment: Assignment) -> dict[str, str]:
         restarts = {
-            "TORCHELASTIC_RESTART_COUNT": str(seat.attempt),
-            "TORCHELASTIC_MAX_RESTARTS": str(seat.max_restarts),
+            "TORCHELASTIC_RESTART_COUNT": str(assignment.attempt),
+            "TORCHELASTIC_MAX_RESTARTS": str(assignment.max_restarts),
         }
-        return tasks.for_the_worker(plan, seat) | restarts
+        return tasks.for_the_worker(plan, assignment) | restarts
 
 
 class OwnRendezvous(Launching):
@@ -59,17 +61,19 @@ class OwnRendezvous(Launching):
     def planned_store_port(self, plan: Plan) -> int:
         return plan.topology.master_port
 
-    def command_line(self, plan: Plan, seat: Seat, stand_in: Sequence[str], log_dir: str | None) -> list[str]:
-        return torchrun.command_line(plan, seat, torchrun.rendezvous_options(plan, seat), stand_in, log_dir)
+    def command_line(
+        self, plan: Plan, assignment: Assignment, stand_in: Sequence[str], log_dir: str | None
+    ) -> list[str]:
+        return torchrun.command_line(plan, assignment, torchrun.rendezvous_options(plan, assignment), stand_in, log_dir)
 
-    def environment(self, plan: Plan, seat: Seat) -> dict[str, str]:
-        variables = {**plan.environment, **tasks.for_torchrun(plan, seat)}
+    def environment(self, plan: Plan, assignment: Assignment) -> dict[str, str]:
+        variables = {**plan.environment, **tasks.for_torchrun(plan, assignment)}
         if not torchrun.is_static(plan):
             variables.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # with a shared store, a scale-up deadlocks
         return variables
 
-    def worker_variables(self, plan: Plan, seat: Seat) -> dict[str, str]:
-        return tasks.for_the_worker(plan, seat)
+    def worker_variables(self, plan: Plan, assignment: Assignment) -> dict[str, str]:
+        return tasks.for_the_worker(plan, assignment)
 
 
 class PerNode(Launching):
@@ -85,43 +89,50 @@ class PerNode(Launching):
     def planned_store_port(self, plan: Plan) -> int:
         return self._meeting.planned_store_port(plan)
 
-    def command_line(self, plan: Plan, seat: Seat, stand_in: Sequence[str], log_dir: str | None) -> list[str]:
+    def command_line(
+        self, plan: Plan, assignment: Assignment, stand_in: Sequence[str], log_dir: str | None
+    ) -> list[str]:
         return [*stand_in, *plan.command.argv]
 
-    def environment(self, plan: Plan, seat: Seat) -> dict[str, str]:
+    def environment(self, plan: Plan, assignment: Assignment) -> dict[str, str]:
         shape = {
-            "NNODES": str(seat.nnodes),
-            "NODE_RANK": str(seat.node_rank),
+            "NNODES": str(assignment.nnodes),
+            "NODE_RANK": str(assignment.node_rank),
             "NPROC_PER_NODE": str(plan.nproc),
-            "MASTER_ADDR": seat.store_addr,
-            "MASTER_PORT": str(seat.store_port),
+            "MASTER_ADDR": assignment.store_addr,
+            "MASTER_PORT": str(assignment.store_port),
         }
-        variables = {**plan.environment, **shape, **_rank_and_size(plan, seat), **_for_a_torchrun(plan, seat, shape)}
+        variables = {
+            **plan.environment,
+            **shape,
+            **_rank_and_size(plan, assignment),
+            **_for_a_torchrun(plan, assignment, shape),
+        }
         if not plan.settings.nproc_per_node and plan.environment.get("NPROC_PER_NODE"):  # the user's own
             variables["NPROC_PER_NODE"] = plan.environment["NPROC_PER_NODE"]
         return variables
 
-    def worker_variables(self, plan: Plan, seat: Seat) -> dict[str, str]:
-        return self._meeting.worker_variables(plan, seat)
+    def worker_variables(self, plan: Plan, assignment: Assignment) -> dict[str, str]:
+        return self._meeting.worker_variables(plan, assignment)
 
 
-def _rank_and_size(plan: Plan, seat: Seat) -> dict[str, str]:
+def _rank_and_size(plan: Plan, assignment: Assignment) -> dict[str, str]:
     """As an operator gives them, unless the command does without. Many a plain script takes them for a worker's."""
     scan, inherited = plan.scan, plan.inherited
     has_no_known_launcher = not (scan.launcher or scan.lightning_ranks)
-    are_wanted = has_no_known_launcher or scan.needs_rank or (scan.may_read_rank and seat.nnodes > 1)
-    variables = {"RANK": str(seat.node_rank), "WORLD_SIZE": str(seat.nnodes)}
-    if isinstance(plan.nproc, int) and inherited.get("WORLD_SIZE") == str(seat.nnodes * plan.nproc):
+    are_wanted = has_no_known_launcher or scan.needs_rank or (scan.may_read_rank and assignment.nnodes > 1)
+    variables = {"RANK": str(assignment.node_rank), "WORLD_SIZE": str(assignment.nnodes)}
+    if isinstance(plan.nproc, int) and inherited.get("WORLD_SIZE") == str(assignment.nnodes * plan.nproc):
         variables["WORLD_SIZE"] = inherited["WORLD_SIZE"]  # this operator counts ranks
     return {name: value for name, value in variables.items() if are_wanted or name in inherited}
 
 
-def _for_a_torchrun(plan: Plan, seat: Seat, shape: dict[str, str]) -> dict[str, str]:
+def _for_a_torchrun(plan: Plan, assignment: Assignment, shape: dict[str, str]) -> dict[str, str]:
     """The job's shape, and the options that are torchrun's own affair."""
     settings = plan.settings
     options = dict(shape)
-    if seat.nnodes > 1 or settings.rdzv_endpoint:  # without one, `tune run` keeps to its own node
-        options["RDZV_ENDPOINT"] = phrases.endpoint(seat.store_addr, seat.store_port)
+    if assignment.nnodes > 1 or settings.rdzv_endpoint:  # without one, `tune run` keeps to its own node
+        options["RDZV_ENDPOINT"] = phrases.endpoint(assignment.store_addr, assignment.store_port)
     elif not (plan.topology.master_port or settings.store_port):  # two at once could not share one
         del options["MASTER_PORT"]
     for name, option in OPTIONS.items():

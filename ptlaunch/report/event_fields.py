@@ -26,8 +26,8 @@ def of(event: e.Event) -> Fields:
             return "finding-ended", {"code": code, "message": text, "rank": rank}
         case e.StageEntered(stage):
             return "stage", {"stage": stage.value}
-        case e.AttemptStarted(seat):
-            return "attempt-started", {"nnodes": seat.nnodes}
+        case e.AttemptStarted(assignment):
+            return "attempt-started", {"nnodes": assignment.nnodes}
         case e.AttemptEnded(record, goes_on):
             return of_ended_attempt(record, goes_on)
         case e.SignalReceived(number):

@@ -13,7 +13,7 @@ from ptlaunch.model import events as e
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.phrases import moment, printable
-from ptlaunch.model.plan import Plan, Seat
+from ptlaunch.model.plan import Assignment, Plan
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.settings import Settings
 from ptlaunch.model.timeline import Stage, Timeline
@@ -78,8 +78,8 @@ class Journal:
                 self.findings.end(event, when)
             case e.StageEntered(stage):
                 self.timeline.enter(stage, when)
-            case e.AttemptStarted(seat):
-                self._started(seat)
+            case e.AttemptStarted(assignment):
+                self._started(assignment)
         for words in wording.of(event):
             if isinstance(words, Finding):
                 self.findings.add(words, when)
@@ -136,12 +136,12 @@ class Journal:
         }
         return lambda: documents.report(outcome, found, attempts, spans, about)
 
-    def _started(self, seat: Seat) -> None:
-        if seat.attempt > self._last_started + 1:
+    def _started(self, assignment: Assignment) -> None:
+        if assignment.attempt > self._last_started + 1:
             self._was_in_every_attempt = False
-        self._attempt = self._last_started = seat.attempt
-        self._last_ended = seat.attempt - 1
-        self._node_rank = seat.node_rank
+        self._attempt = self._last_started = assignment.attempt
+        self._last_ended = assignment.attempt - 1
+        self._node_rank = assignment.node_rank
 
     def _ended(self, record: AttemptRecord, goes_on: bool) -> None:
         self._last_ended = record.attempt

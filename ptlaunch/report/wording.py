@@ -38,9 +38,13 @@ def of(event: e.Event) -> list[Finding | str]:
             return [text]
         case e.StageEntered():
             return []
-        case e.AttemptStarted(seat, is_routine):
-            size = phrases.counted(seat.nnodes, "node")
-            return [] if is_routine else [f"attempt {seat.attempt} starts with {size}; this is node {seat.node_rank}"]
+        case e.AttemptStarted(assignment, is_routine):
+            size = phrases.counted(assignment.nnodes, "node")
+            return (
+                []
+                if is_routine
+                else [f"attempt {assignment.attempt} starts with {size}; this is node {assignment.node_rank}"]
+            )
         case e.StopOrdered(why):
             return [f"stopping the workers: {why}"]
         case e.AttemptEnded(record, goes_on, next_step):

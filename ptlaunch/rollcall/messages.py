@@ -8,7 +8,7 @@ from ptlaunch.model.claims import Claim
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import Examination, MemoryUse
 from ptlaunch.model.pace import NodeWindow, Profiles
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import AttemptRecord, Ending, Failure, JobView, Joined, RankView
 from ptlaunch.model.settings import Settings
 
@@ -163,7 +163,7 @@ class Join:
     versions: Versions = field(default_factory=Versions)
     fault: Outcome | None = None
     job_history: JobHistory = field(default_factory=JobHistory)
-    last_seat: int | None = None
+    last_assignment: int | None = None
     gave_up: int | None = None
     """The attempt whose workers it stopped because it took the lead for lost."""
     report: Report = field(default_factory=Report)
@@ -268,7 +268,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Start:
-    seat: Seat
+    assignment: Assignment
     members: tuple[str, ...] = ()
     lead_answers: bool = True
     """The lead's echo port can be reached, so a failure to reach it later means that the lead is gone."""
@@ -276,9 +276,9 @@ class Start:
     """Seconds since the epoch."""
 
     def record(self, hosts: tuple[str, ...], duration: float, ended: Ending, outcome: Outcome) -> AttemptRecord:
-        seat = self.seat
+        assignment = self.assignment
         return AttemptRecord(
-            seat.attempt, seat.nnodes, hosts, duration, ended, outcome.cause, started_at=self.started_at
+            assignment.attempt, assignment.nnodes, hosts, duration, ended, outcome.cause, started_at=self.started_at
         )
 
 

@@ -12,7 +12,7 @@ from ptlaunch.diagnosis.failure import spawning
 from ptlaunch.model import phrases
 from ptlaunch.model.events import Awaited, Found, LeftoversEnded, Wait
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.plan import torchrun
 from ptlaunch.report.narrator import Narrator
 from ptlaunch.supervisor import leftovers
@@ -35,14 +35,14 @@ class CleanUp:
     def __init__(
         self,
         services: Services,
-        seat: Seat,
+        assignment: Assignment,
         workers: Sequence[Worker],
         ranks: RanksHere,
         torchrun_process: TorchrunProcess,
         on_change: Callable[[], None],
     ) -> None:
         self._services = services
-        self._seat = seat
+        self._assignment = assignment
         self._workers = workers
         self._ranks = ranks
         self._torchrun = torchrun_process
@@ -153,6 +153,6 @@ class CleanUp:
     def _name(self, survivors: Sequence[str], rank: int | None = None) -> None:
         if not self.unkillable:
             host = self._services.plan.host.hostname
-            self.unkillable = spawning.unkillable(survivors, rank, self._seat.node_rank, host)
+            self.unkillable = spawning.unkillable(survivors, rank, self._assignment.node_rank, host)
             self._services.events.emit(Found(self.unkillable))
             self._on_change()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ptlaunch.diagnosis.failure import contradictions
 from ptlaunch.model.events import Awaited, Events, Wait
-from ptlaunch.model.plan import Plan, Seat
+from ptlaunch.model.plan import Assignment, Plan
 from ptlaunch.model.ranks import Failure, Raised
 from ptlaunch.model.readings import Step
 from ptlaunch.probe import readings as questions
@@ -24,11 +24,16 @@ _LONGEST_LOOK = 2.0
 
 class Contradictions:
     def __init__(
-        self, plan: Plan, events: Events, seat: Seat, workers: Sequence[Worker], on_change: Callable[[], None]
+        self,
+        plan: Plan,
+        events: Events,
+        assignment: Assignment,
+        workers: Sequence[Worker],
+        on_change: Callable[[], None],
     ) -> None:
         self._plan = plan
         self._events = events
-        self._seat = seat
+        self._assignment = assignment
         self._workers = workers
         self._on_change = on_change
         self._clock = asyncio.get_running_loop().time
@@ -47,7 +52,7 @@ class Contradictions:
     @property
     def nested_launcher(self) -> Failure | None:
         """Set if each of this node's workers has begun one, in a job of several workers."""
-        has_peers = self.expected > 1 or (self._seat.nnodes > 1 and self._plan.launching.has_roll_call)
+        has_peers = self.expected > 1 or (self._assignment.nnodes > 1 and self._plan.launching.has_roll_call)
         if self._plan.decision.runs_per_node or not has_peers or len(self._launchers) < self.expected:
             return None
         launcher = self._launchers[self._workers[0]]
@@ -75,8 +80,10 @@ class Contradictions:
 
     async def _consider_per_node(self, worker: Worker, step: Step) -> None:
         call, nproc = step.joining, self._plan.nproc
-        planned = self._seat.nnodes * (nproc if isinstance(nproc, int) else 1)
-        is_lone = call is not None and step.spawn_index is None and contradictions.is_lone(call, self._seat, planned)
+        planned = self._assignment.nnodes * (nproc if isinstance(nproc, int) else 1)
+        is_lone = (
+            call is not None and step.spawn_index is None and contradictions.is_lone(call, self._assignment, planned)
+        )
         if is_lone and not self._launchers:
             self.lone_rank = contradictions.lone_rank(worker.view(), self._plan.decision, planned)
             self._on_change()

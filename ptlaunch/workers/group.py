@@ -10,7 +10,7 @@ from typing import Literal
 from ptlaunch.host import processes
 from ptlaunch.model import exits
 from ptlaunch.model.events import RanOnce, SignalNotPassed
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.net import dial
 from ptlaunch.plan import torchrun
 from ptlaunch.rollcall.member.orders import WorkersStatus
@@ -36,21 +36,21 @@ _BEFORE_LEARNING = 10.0
 
 
 class WorkerGroup:
-    def __init__(self, services: Services, seat: Seat, on_change: Callable[[], None]) -> None:
+    def __init__(self, services: Services, assignment: Assignment, on_change: Callable[[], None]) -> None:
         self._services = services
         self._plan = services.plan
         self._launching = services.plan.launching
         self._on_change = on_change
         self._clock = asyncio.get_running_loop().time
-        self.seat = seat
+        self.assignment = assignment
         self.workers: list[Worker] = []
-        self.ranks = RanksHere(services, seat, self.workers, self._probe_has_news, on_change, self._take_on)
+        self.ranks = RanksHere(services, assignment, self.workers, self._probe_has_news, on_change, self._take_on)
         self._contradictions = self.ranks.contradictions
         self.failures = Failures(self._plan, services.events, self._contradictions)
         self._stopping = Stopping(services, self.workers, self.ranks, self.failures)
         self.meter = WorkMeter(self._plan, services.tasks)
-        self.torchrun = TorchrunProcess(services, seat, self._torchrun_exited, self._torchrun_not_started)
-        self.clean_up = CleanUp(services, seat, self.workers, self.ranks, self.torchrun, on_change)
+        self.torchrun = TorchrunProcess(services, assignment, self._torchrun_exited, self._torchrun_not_started)
+        self.clean_up = CleanUp(services, assignment, self.workers, self.ranks, self.torchrun, on_change)
         self._is_cleared = False
         self._next_sample = self._clock()
         self._learn_at: float | None = None
@@ -67,7 +67,7 @@ class WorkerGroup:
         failures_are_final = not self._torchrun_may_restart or self.torchrun.has_ended
         state = self.state
         report = Report(
-            attempt=self.seat.attempt,
+            attempt=self.assignment.attempt,
             state=state,
             failures=self.failures.all() if failures_are_final or self._contradictions.lone_rank else (),
             hidden_failures=self.failures.hidden() if failures_are_final else (),
@@ -196,15 +196,17 @@ class WorkerGroup:
         if not self.ranks.first_copy.is_holding:
             self._contradictions.expected = int(env.get("LOCAL_WORLD_SIZE", 1))
         if not self.workers and self._launching.has_roll_call and torchrun.writes_logs(self._plan):
-            start_thread(self._services.log_folders.link, env.get("TORCHELASTIC_ERROR_FILE", ""), self.seat.attempt)
+            start_thread(
+                self._services.log_folders.link, env.get("TORCHELASTIC_ERROR_FILE", ""), self.assignment.attempt
+            )
         self._take_on(stand_in)
 
     def _take_on(self, stand_in: StandIn) -> None:
         env = dict(stand_in.launch.env)
-        node_rank = int(env.get("GROUP_RANK", self.seat.node_rank or 0))
+        node_rank = int(env.get("GROUP_RANK", self.assignment.node_rank or 0))
         worker = Worker(stand_in, node_rank, self._plan.host.hostname, self._launching.script_starts_ranks)
         self.workers.append(worker)
-        env |= self._launching.worker_variables(self._plan, self.seat)
+        env |= self._launching.worker_variables(self._plan, self.assignment)
         worker.local_rank = int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None
         if not self._plan.settings.no_probe:
             self.ranks.enrol(worker, env, self._adopted_ended)
@@ -297,7 +299,9 @@ class WorkerGroup:
     def _torchrun_exited(self, status: int) -> None:
         with self._services.tasks.vital():
             if not self._stop and not self.failures and self.state != "done":
-                self.failures.torchrun_exited(status, self.seat.node_rank or 0, started_workers=bool(self.workers))
+                self.failures.torchrun_exited(
+                    status, self.assignment.node_rank or 0, started_workers=bool(self.workers)
+                )
             self._on_change()
 
     def _torchrun_stops(self, worker: Worker) -> None:

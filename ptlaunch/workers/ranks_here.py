@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from ptlaunch.model.events import HostsOwnStore, OtherWorkersStart
-from ptlaunch.model.plan import Rule, Seat
+from ptlaunch.model.plan import Assignment, Rule
 from ptlaunch.model.ranks import Joined
 from ptlaunch.model.readings import Step, Update
 from ptlaunch.probe import variables
@@ -25,7 +25,7 @@ class RanksHere:
     def __init__(
         self,
         services: Services,
-        seat: Seat,
+        assignment: Assignment,
         workers: Sequence[Worker],
         on_news: Callable[[Worker], None],
         on_change: Callable[[], None],
@@ -33,12 +33,12 @@ class RanksHere:
     ) -> None:
         plan = services.plan
         self._services = services
-        self._seat = seat
+        self._assignment = assignment
         self._workers = workers
         self._on_news = on_news
         self.adoption: Adoption | None = None
-        self._census = Census(seat.nnodes, has_torch_preloaded=services.spawner.is_warm)
-        self.contradictions = Contradictions(plan, services.events, seat, workers, on_change)
+        self._census = Census(assignment.nnodes, has_torch_preloaded=services.spawner.is_warm)
+        self.contradictions = Contradictions(plan, services.events, assignment, workers, on_change)
         holds = plan.decision.rule is Rule.UNTIL_IT_ASKS and not services.probes.has_asked_for_its_rank
         self.first_copy = FirstCopy(holds, plan.scan.has_python, start)
         self.loaders: set[int] = set()
@@ -57,7 +57,7 @@ class RanksHere:
         """For when they have finished."""
         if self._has_trained_alone():
             return Joined(0, ran_once=True)
-        if self.first_copy.is_holding and self._seat.nnodes == 1:
+        if self.first_copy.is_holding and self._assignment.nnodes == 1:
             return None
         if self.adoption:
             return self._census.of_adopted(len(self.adopted))
@@ -76,7 +76,7 @@ class RanksHere:
 
     def enrol(self, worker: Worker, env: dict[str, str], on_adopted_end: Callable[[AdoptedRank], None]) -> None:
         if self._services.plan.launching.script_starts_ranks:
-            self.adoption = Adoption(worker, self._seat, on_adopted_end)
+            self.adoption = Adoption(worker, self._assignment, on_adopted_end)
         env |= self._orders_for_probes(env)
         self._services.probes.enrol(worker, env, self)
 
@@ -85,12 +85,12 @@ class RanksHere:
         if not plan.decision.is_an_order:
             orders[variables.MUST_ASK] = "1"
         if self.adoption:
-            orders[variables.ADOPTING] = str(self._seat.attempt)
+            orders[variables.ADOPTING] = str(self._assignment.attempt)
             return orders | ({variables.GIVES_THE_SIZE: "1"} if plan.scan.gives_the_size else {})
         orders[variables.STORE_PORT] = env["MASTER_PORT"]
         if self.first_copy.is_holding:
             orders[variables.OTHERS_WAIT] = "1"
-        if env["WORLD_SIZE"] == "1" or (self.first_copy.is_holding and self._seat.nnodes == 1):
+        if env["WORLD_SIZE"] == "1" or (self.first_copy.is_holding and self._assignment.nnodes == 1):
             orders[variables.ALONE] = "1"
         return orders
 

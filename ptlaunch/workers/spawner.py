@@ -43,7 +43,7 @@ class Spawner:
         if self._why_no_template() or plan.fault:
             return
         modules = [torchrun.MODULE, *(_FOR_WARM_WORKERS if self._warm else ())]
-        env = {**plan.launching.environment(plan, torchrun.planned_seat(plan)), **variables}
+        env = {**plan.launching.environment(plan, torchrun.planned_assignment(plan)), **variables}
         try:
             self.template = Template(self.children, env, modules)
         except OSError as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ptlaunch.host import processes
 from ptlaunch.model.events import Awaited, Found, Wait
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.net import dial, interfaces
 from ptlaunch.report.narrator import Narrator
 from ptlaunch.supervisor import STAND_IN
@@ -21,11 +21,15 @@ _DEATH = 2.0
 
 class TorchrunProcess:
     def __init__(
-        self, services: Services, seat: Seat, on_exit: Callable[[int], None], on_no_start: Callable[[OSError], None]
+        self,
+        services: Services,
+        assignment: Assignment,
+        on_exit: Callable[[int], None],
+        on_no_start: Callable[[OSError], None],
     ) -> None:
         self._services = services
         self._plan = services.plan
-        self._seat = seat
+        self._assignment = assignment
         self._on_exit = on_exit
         self._on_no_start = on_no_start
         self._clock = asyncio.get_running_loop().time
@@ -39,24 +43,24 @@ class TorchrunProcess:
         return self._ended.is_set()
 
     async def _prepare(self) -> None:
-        services, plan, seat = self._services, self._plan, self._seat
+        services, plan, assignment = self._services, self._plan, self._assignment
         repairs: dict[str, str] = {}
         with services.tasks.side():
-            repairs = await interfaces.repairs(plan, seat, services.events)
-        if await services.spawner.prepared() and plan.launching.has_roll_call and not seat.hosts_store:
+            repairs = await interfaces.repairs(plan, assignment, services.events)
+        if await services.spawner.prepared() and plan.launching.has_roll_call and not assignment.hosts_store:
             await self._wait_for_store()
         await services.folder.mend(needs_room=True)
-        env = plan.launching.environment(plan, seat) | repairs | services.folder.variables
-        argv = plan.launching.command_line(plan, seat, STAND_IN, services.folder.logs)
+        env = plan.launching.environment(plan, assignment) | repairs | services.folder.variables
+        argv = plan.launching.command_line(plan, assignment, STAND_IN, services.folder.logs)
         # In a task of its own, since a process that is half started cannot be cancelled.
         self._starting = services.tasks.start_vital(self._start(Launch(argv, env, helper=True)))
 
     async def _wait_for_store(self) -> None:
         """torch's client backs off for half a second and more when it comes a moment too early."""
-        seat, pause = self._seat, 0.005
+        assignment, pause = self._assignment, 0.005
         deadline = self._clock() + _STORE_WAIT
-        while self._clock() < deadline and await dial.knock(seat.store_addr, seat.store_port) != "open":
-            pause = min(pause * 1.3, 0.05 + seat.nnodes / 2000)
+        while self._clock() < deadline and await dial.knock(assignment.store_addr, assignment.store_port) != "open":
+            pause = min(pause * 1.3, 0.05 + assignment.nnodes / 2000)
             await asyncio.sleep(pause)
 
     async def _start(self, launch: Launch) -> None:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome, node_lost
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.timeline import Stage
 from ptlaunch.report.journal import Journal
@@ -70,7 +70,7 @@ class Job:
     def start(self, at, trains_after=10):
         self._started_at, self._members = at, tuple(node.host for node in self.nodes)
         for rank, node in enumerate(self.nodes):
-            node.emit(at, e.AttemptStarted(Seat(len(self.attempts), rank, len(self.nodes), "", 0, ""), False))
+            node.emit(at, e.AttemptStarted(Assignment(len(self.attempts), rank, len(self.nodes), "", 0, ""), False))
         if not self.attempts:
             self.tell(at, e.StageEntered(Stage.STARTING))
         return self.tell(at + trains_after, e.StageEntered(Stage.TRAINING))

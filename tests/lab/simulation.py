@@ -38,7 +38,7 @@ def topology(low, high, rank, kubernetes=False):
 
 @dataclass(eq=False)
 class Workers:
-    seat: object
+    assignment: object
     lead: str
     moved_at: float
     collective_at: float | None = None
@@ -51,14 +51,14 @@ class Workers:
     def status(self, now):
         since = None if self.collective_at is None else now - self.collective_at
         report = m.Report(
-            self.seat.attempt,
+            self.assignment.attempt,
             self.state,
             self.failures,
             still=now - self.moved_at,
             since_collective=since,
             unkillable=self.unkillable,
         )
-        return o.WorkersStatus(report, True, (self.seat.node_rank,) if self.state == "running" else ())
+        return o.WorkersStatus(report, True, (self.assignment.node_rank,) if self.state == "running" else ())
 
 
 @dataclass(eq=False)
@@ -91,7 +91,7 @@ class Node:
         self.examination, self.examined, self.has_shown_a_fault = Examination(), [], False
         self.member = Member(self.identity, shape, settings, lambda: NO_ANSWER, self.now)
         self.lead = self.connection = self.workers = self.outcome = self.signalled_at = None
-        self.seats, self.events, self.views, self.surveys, self.stops = [], [], [], [], []
+        self.assignments, self.events, self.views, self.surveys, self.stops = [], [], [], [], []
         self.later, self.accepted = deque(), {}
         self.has_exited = False
         self.save_time, self.clearing_time, self.cleared_at = 0.5, 0, math.inf
@@ -220,12 +220,12 @@ class Node:
     def carry_out(self):
         while self.member.orders:
             match order := self.member.orders.popleft():
-                case o.StartWorkers(seat):
+                case o.StartWorkers(assignment):
                     assert self.workers is None, "two attempts on one node"
                     assert self.signalled_at is None, "workers were started after a signal"
                     assert not self.has_shown_a_fault, "a faulty node was used again"
-                    self.workers = Workers(seat, self.member.job_history.lead, self.now)
-                    self.seats.append(seat)
+                    self.workers = Workers(assignment, self.member.job_history.lead, self.now)
+                    self.assignments.append(assignment)
                 case o.StopWorkers(number, grace):
                     self.stops.append(order)
                     self.workers.signals.append(number)
@@ -315,12 +315,12 @@ class Job:
             if workers := node.workers:
                 if self.time >= workers.ends_at:
                     workers.state = "stopped"
-                attempts.setdefault((workers.lead, workers.seat.attempt), []).append(node)
+                attempts.setdefault((workers.lead, workers.assignment.attempt), []).append(node)
         for nodes in attempts.values():
             running = [node for node in nodes if node.workers.state == "running" and not node.workers.failures]
             able = [node for node in running if node.is_reachable and self.time >= node.frozen_until]
             for node in running:
-                self._train(node, moves=len(able) == node.workers.seat.nnodes, peers=len(running))
+                self._train(node, moves=len(able) == node.workers.assignment.nnodes, peers=len(running))
 
     def _train(self, node, moves, peers):
         workers = node.workers
@@ -328,5 +328,5 @@ class Job:
             if node.is_awake:  # only then is it seen
                 workers.moved_at = workers.collective_at = node.now
             workers.state = "done" if self.may_finish else "running"
-        elif workers.collective_at and peers < workers.seat.nnodes and self.dice.random() < 0.2:
-            workers.failures = (failure(workers.seat.node_rank, "symptom"),)
+        elif workers.collective_at and peers < workers.assignment.nnodes and self.dice.random() < 0.2:
+            workers.failures = (failure(workers.assignment.node_rank, "symptom"),)

@@ -137,8 +137,10 @@ def test_one_task_for_each_gpu(options, mask, gpus, for_torchrun, local_rank, fo
     plan = make_plan(
         {"CUDA_VISIBLE_DEVICES": mask} if mask else {}, options=options, torch=torch, gpus=Gpus(gpus, gpus)
     )
-    seat = replace(torchrun.planned_seat(plan), task=Task(2, "the test"))
-    variables = plan.launching.worker_variables(plan, seat)
-    assert plan.launching.environment(plan, seat).get("CUDA_VISIBLE_DEVICES") == for_torchrun
+    assignment = replace(torchrun.planned_assignment(plan), task=Task(2, "the test"))
+    variables = plan.launching.worker_variables(plan, assignment)
+    assert plan.launching.environment(plan, assignment).get("CUDA_VISIBLE_DEVICES") == for_torchrun
     assert (variables["LOCAL_RANK"], variables.get("CUDA_VISIBLE_DEVICES")) == (local_rank, for_the_worker)
-    assert ("--numa-binding=node" in plan.launching.command_line(plan, seat, (), None)) == ("numa_binding" in options)
+    assert ("--numa-binding=node" in plan.launching.command_line(plan, assignment, (), None)) == (
+        "numa_binding" in options
+    )

@@ -8,7 +8,7 @@ import pytest
 
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.timeline import Stage
 from ptlaunch.report.console import Console
@@ -31,7 +31,7 @@ class Simulated:
         self.now += then
 
     def begin(self, attempt):
-        self.tell(e.AttemptStarted(Seat(attempt, 0, 1, "127.0.0.1", 29500, "job"), is_routine=False))
+        self.tell(e.AttemptStarted(Assignment(attempt, 0, 1, "127.0.0.1", 29500, "job"), is_routine=False))
 
     def run_for_an_hour(self, attempt):
         """Five slow spells and five stalls, then a failure."""

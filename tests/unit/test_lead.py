@@ -19,7 +19,14 @@ from tests.lab.simulation import failure, topology
 
 class Node:
     def __init__(self, join, link):
-        self.join, self.link, self.report, self.heard, self.verdict, self.seat = join, link, m.Report(), [], None, None
+        self.join, self.link, self.report, self.heard, self.verdict, self.assignment = (
+            join,
+            link,
+            m.Report(),
+            [],
+            None,
+            None,
+        )
         self.unsent, self.silent = [], False
 
     def hear(self, message):
@@ -31,7 +38,7 @@ class Node:
             case m.Survey():
                 self.unsent.append(m.Answer(message.id, ()))
             case m.Start() if running is None:
-                self.seat, self.report = message.seat, m.Report(message.seat.attempt, "running")
+                self.assignment, self.report = message.assignment, m.Report(message.assignment.attempt, "running")
             case m.Stop() if message.attempt == running:
                 self.report = replace(self.report, state="stopped")
             case m.Ended():
@@ -71,7 +78,9 @@ class Job:
                 by_link.pop(action.link).link = None
             for link in action.links if isinstance(action, Send) else ():
                 if isinstance(action.message, m.Start) and link in by_link:
-                    self.starts.setdefault(action.message.seat.attempt, {})[by_link[link]] = action.message.seat
+                    self.starts.setdefault(action.message.assignment.attempt, {})[by_link[link]] = (
+                        action.message.assignment
+                    )
                 if link in by_link and not by_link[link].silent:
                     by_link[link].hear(action.message)
         self.lead.outbox.clear()
@@ -147,7 +156,7 @@ def test_joins_close_together_make_one_change_with_time_to_save():
         job.add()
         job.run(1)
     job.run(8)
-    assert [len(seats) for seats in job.starts.values()] == [1, 4]
+    assert [len(assignments) for assignments in job.starts.values()] == [1, 4]
     assert [message.grace for message in job.nodes[0].heard if isinstance(message, m.Stop)] == [30]
 
 
@@ -156,7 +165,9 @@ def test_a_task_that_cannot_tell_it_is_one_learns_it_from_the_others():
     job.add(1, is_task=True, host="host0")
     job.add(2)
     job.run(3)
-    assert [(n.seat.task.local_rank, n.seat.task.local_size, n.seat.task.machine_rank) for n in job.nodes] == [
+    assert [
+        (n.assignment.task.local_rank, n.assignment.task.local_size, n.assignment.task.machine_rank) for n in job.nodes
+    ] == [
         (0, 2, 0),
         (1, 2, 0),
         (0, 1, 1),
@@ -225,7 +236,7 @@ def test_an_elastic_lead_does_not_start_without_pods_that_are_holding_off_their_
     job.run(3.5)
     job.add()
     job.run(5)
-    assert [len(seats) for seats in job.starts.values()] == [2]
+    assert [len(assignments) for assignments in job.starts.values()] == [2]
 
 
 @pytest.mark.parametrize(

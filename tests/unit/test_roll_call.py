@@ -26,7 +26,7 @@ def codes(job):
 
 
 def fail(node, code=1):
-    node.workers.failures = (failure(node.workers.seat.node_rank, "cause", code),)
+    node.workers.failures = (failure(node.workers.assignment.node_rank, "cause", code),)
 
 
 def reset(node):
@@ -119,7 +119,7 @@ def test_a_healthy_job_is_never_harmed(seed):
     job.finish()
     assert codes(job) == [0] * len(job.nodes)
     for node in job.nodes:
-        assert len(node.seats) == 1 and not node.stops
+        assert len(node.assignments) == 1 and not node.stops
         assert [record.ended for record in node.member.job_history.attempts] == ["succeeded"]
         assert not [event for event in node.events if isinstance(event, events.Found | events.LeftBehind)]
 
@@ -135,9 +135,9 @@ def test_any_job_comes_to_a_sound_end(seed):
         assert node.outcome.exit_code or has_succeeded
         assert [record.attempt for record in history] == sorted({record.attempt for record in history})
         assert node.member.job_history.restarts <= job.settings.max_restarts * len(leads)
-        for seat in node.seats:
-            assert job.shape[0] <= seat.nnodes <= job.shape[1] and (seat.node_rank == 0) == bool(node.lead)
-            assert node.identity.node_rank in (None, seat.node_rank)
+        for assignment in node.assignments:
+            assert job.shape[0] <= assignment.nnodes <= job.shape[1] and (assignment.node_rank == 0) == bool(node.lead)
+            assert node.identity.node_rank in (None, assignment.node_rank)
         if node.signalled_at is not None and node.signalled_at < node.finished_at:
             assert node.outcome.exit_code != 0
             assert node.finished_at - node.signalled_at <= job.settings.shutdown_timeout + VERDICT_WAIT + 2 * STEP
@@ -156,7 +156,7 @@ def test_a_node_whose_attempt_ended_while_it_was_away_joins_again():
     job.run(29)
     reset(node)
     job.run(10)
-    assert events.LeftBehind() in node.events and [seat.attempt for seat in node.seats] == [0, 2]
+    assert events.LeftBehind() in node.events and [assignment.attempt for assignment in node.assignments] == [0, 2]
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -228,7 +228,7 @@ def test_a_newcomer_stops_a_running_job_only_once_it_has_imported():
     assert not job.host.stops
     newcomer.member.importing(False, newcomer.now)
     job.run(5)
-    assert [seat.nnodes for seat in job.host.seats] == [1, 2]
+    assert [assignment.nnodes for assignment in job.host.assignments] == [1, 2]
 
 
 def test_a_signal_before_the_first_attempt_leaves_room_for_a_replacement():
@@ -314,9 +314,11 @@ def test_an_elastic_job_goes_on_without_a_node_whose_worker_cannot_be_killed():
     node.clearing_time, node.workers.unkillable = 100, finding
     fail(job.nodes[1])
     job.run(60)
-    assert [seat.nnodes for seat in job.host.seats] == [3, 2] and events.Found(finding) in job.host.events
+    assert [assignment.nnodes for assignment in job.host.assignments] == [3, 2] and events.Found(
+        finding
+    ) in job.host.events
     job.run(60)
-    assert [seat.nnodes for seat in job.host.seats] == [3, 2, 3]
+    assert [assignment.nnodes for assignment in job.host.assignments] == [3, 2, 3]
 
 
 def test_a_fixed_job_names_the_worker_that_cannot_be_killed_when_it_gives_up():
@@ -402,8 +404,8 @@ def test_a_spare_takes_a_faulty_nodes_place_unless_it_is_faulty_too():
     for node in (sick, job.nodes[1]):
         node.break_gpu()
     fail(job.nodes[2])
-    job.run_until(lambda: sound.seats)
-    assert codes(job) == [201, 201] and not sick.seats and sound.seats[0].nnodes == 3
+    job.run_until(lambda: sound.assignments)
+    assert codes(job) == [201, 201] and not sick.assignments and sound.assignments[0].nnodes == 3
     assert job.host.member.job_history.restarts == 0
 
 
@@ -420,11 +422,11 @@ def test_a_fixed_job_waits_for_a_replacement_only_with_restarts_left(restarts, e
 def test_a_node_is_examined_again_if_the_job_is_slow_to_form_again():
     job = formed(examines=True, max_restarts=2)
     fail(job.nodes[0])
-    job.run_until(lambda: all(len(node.seats) == 2 for node in job.nodes))
+    job.run_until(lambda: all(len(node.assignments) == 2 for node in job.nodes))
     assert [order.after_a_failure for order in job.nodes[1].examined] == [False, True]
     job.nodes[2].clearing_time = 20
     fail(job.nodes[0])
-    job.run_until(lambda: len(job.nodes[1].seats) == 3)
+    job.run_until(lambda: len(job.nodes[1].assignments) == 3)
     assert [order.after_a_failure for order in job.nodes[1].examined] == [False, True, True, False]
 
 
@@ -434,7 +436,7 @@ def test_a_slow_health_check_may_outlast_the_join_timeout():
     send, answers = slow.send, []
     slow.send = lambda message: answers.append(message) if isinstance(message, m.Examined) else send(message)
     job.run(3 * LIMITS["join_timeout"])
-    assert not codes(job) and not slow.seats
+    assert not codes(job) and not slow.assignments
     send(answers[0])
     job.finish()
     assert codes(job) == [0, 0]
@@ -447,7 +449,7 @@ def test_a_node_keeps_more_attempts_than_a_lead_passes_on(monkeypatch, loses_lea
     lead, witness, _ = job.nodes
     for attempt in range(1, 5):
         fail(witness)
-        job.run_until(lambda attempt=attempt: witness.workers and witness.workers.seat.attempt == attempt)
+        job.run_until(lambda attempt=attempt: witness.workers and witness.workers.assignment.attempt == attempt)
     if loses_lead:
         lead.exit()
         job.add(0, leads=True)

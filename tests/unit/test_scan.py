@@ -315,7 +315,7 @@ def environment_of(text, env, **options):
         "spawns.py": f"{WORK}import torch\ntorch.multiprocessing.spawn(work)",
     }
     plan = make_plan(env, options=options, scan=scan_of("bash run.sh", files, **env))
-    return plan.launching.environment(plan, torchrun.planned_seat(plan))
+    return plan.launching.environment(plan, torchrun.planned_assignment(plan))
 
 
 TWO_NODES = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "MASTER_ADDR": "m"}

@@ -4,7 +4,7 @@ import re
 
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.plan import LIGHTNING, Decision, Seat
+from ptlaunch.model.plan import LIGHTNING, Assignment, Decision
 from ptlaunch.model.ranks import Failure, InitCall, Raised, RankView
 
 OWN_PROCESSES = "processes of its own"
@@ -21,10 +21,10 @@ def nested_launcher(launcher: str, has_a_task_per_worker: bool) -> Failure:
     return _refusal(Finding("nested-launcher", message, hint if has_a_task_per_worker else _PER_NODE_HINT))
 
 
-def is_lone(call: InitCall, seat: Seat, planned: int) -> bool:
+def is_lone(call: InitCall, assignment: Assignment, planned: int) -> bool:
     """True if this call makes the job's world of no more than one rank on each node, where more were planned."""
     size = call.world_size or 1
-    return call.port == seat.store_port and size <= seat.nnodes and size < planned
+    return call.port == assignment.store_port and size <= assignment.nnodes and size < planned
 
 
 def lone_rank(command: RankView, decision: Decision, planned: int) -> Failure:

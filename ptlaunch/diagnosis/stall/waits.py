@@ -14,7 +14,7 @@ from ptlaunch.model.ranks import Group, Operation, RankView
 _STILL = 0.5
 _TRANSFERS = ("send", "recv")
 GroupKey = tuple[str, int | None]
-Seat = tuple[RankView, Group]
+Participant = tuple[RankView, Group]
 
 
 @dataclass(frozen=True)
@@ -108,19 +108,21 @@ class _Job:
     def __init__(self, ranks: Sequence[RankView]) -> None:
         self.ranks = ranks
         self.unseen = frozenset(places.unseen(ranks))
-        self.seats: dict[GroupKey, list[Seat]] = defaultdict(list)
+        self.participants: dict[GroupKey, list[Participant]] = defaultdict(list)
         for view in ranks:
             for group in view.sample.groups:
-                self.seats[_key(group)].append((view, group))
+                self.participants[_key(group)].append((view, group))
         self._without_groups = self.unseen | {view.rank for view in ranks if not view.sample.groups}
-        self.member_at = {(key, g.position): view for key, seats in self.seats.items() for view, g in seats}
+        self.member_at = {
+            (key, g.position): view for key, participants in self.participants.items() for view, g in participants
+        }
 
-    def seatless(self, group: Group) -> set[int]:
+    def not_yet_in(self, group: Group) -> set[int]:
         """Members that do not have the group: they have left it or not yet made it, or they cannot be seen."""
-        seated = {view.rank for view, _ in self.seats[_key(group)]}
+        inside = {view.rank for view, _ in self.participants[_key(group)]}
         if group.members is not None:
-            return set(group.members) - seated
-        return set() if group.size == len(seated) else set(self._without_groups - seated)
+            return set(group.members) - inside
+        return set() if group.size == len(inside) else set(self._without_groups - inside)
 
 
 def _key(group: Group) -> GroupKey:
@@ -163,8 +165,8 @@ def _by_recorder(job: _Job, candidates: Sequence[RankView]) -> list[Wait]:
 
 
 def _absent_from_collective(job: _Job, group: Group, operation: Operation) -> frozenset[int]:
-    absent = job.seatless(group)
-    for view, own in job.seats[_key(group)]:
+    absent = job.not_yet_in(group)
+    for view, own in job.participants[_key(group)]:
         if _is_frozen(view) or not _has_come(view, own, operation):
             absent.add(view.rank)
     return frozenset(absent)
@@ -214,24 +216,26 @@ def _by_counts(job: _Job, candidates: Sequence[RankView]) -> list[Wait]:
     """A rank that has started more collectives than another member cannot finish them."""
     numbers = {view.rank for view in candidates}
     found = []
-    for all_seats in job.seats.values():
+    for all_participants in job.participants.values():
         # The count of a rank that left through os._exit is up to a second old.
-        seats = [(v, g) for v, g in all_seats if v.phase != "finished" or v.sample.doing == "exit"]
-        lowest = _lowest_count(seats)
-        ahead = [(v, g) for v, g in seats if v.rank in numbers and g.started > lowest and _count_shows_a_wait(v, g)]
+        participants = [(v, g) for v, g in all_participants if v.phase != "finished" or v.sample.doing == "exit"]
+        lowest = _lowest_count(participants)
+        ahead = [
+            (v, g) for v, g in participants if v.rank in numbers and g.started > lowest and _count_shows_a_wait(v, g)
+        ]
         if not ahead:
             continue
         waiters = tuple(view for view, _ in ahead)
-        behind = [view for view, group in seats if group.started <= lowest]
+        behind = [view for view, group in participants if group.started <= lowest]
         awaited = frozenset(view.rank for view in behind if _is_absent_by_count(view, waiters))
         found.append(Wait(waiters, awaited, _common_call(waiters), ahead[0][1]))
     return found
 
 
-def _lowest_count(seats: Sequence[Seat]) -> int:
+def _lowest_count(participants: Sequence[Participant]) -> int:
     """The count of a rank that does not answer is old, so it is used only if the others all agree."""
-    fresh = {group.started for view, group in seats if not view.stillness.unanswered}
-    return min(fresh if len(fresh) > 1 else (group.started for _, group in seats), default=0)
+    fresh = {group.started for view, group in participants if not view.stillness.unanswered}
+    return min(fresh if len(fresh) > 1 else (group.started for _, group in participants), default=0)
 
 
 def _count_shows_a_wait(view: RankView, group: Group) -> bool:

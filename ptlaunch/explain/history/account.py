@@ -57,8 +57,8 @@ class Account:
                 if attempt.cause and not known.cause:  # without the roll call, each node has its own record
                     by_number[attempt.number] = attempt
         for launcher in self.launchers:
-            if (seat := launcher.last_seat) and seat.attempt not in by_number:
-                by_number[seat.attempt] = _not_seen_to_end(launcher)
+            if (assignment := launcher.last_assignment) and assignment.attempt not in by_number:
+                by_number[assignment.attempt] = _not_seen_to_end(launcher)
         attempts = [by_number[number] for number in sorted(by_number)[-MOST_ATTEMPTS:]]
         return attempts if self.has_clock else _end_to_end(attempts)
 
@@ -138,15 +138,15 @@ class Account:
 
 def _not_seen_to_end(launcher: Launcher) -> Attempt:
     """A launcher that is told to stop writes no end for its attempt, only its own."""
-    seat, outcome = launcher.last_seat, launcher.outcome
-    assert seat
-    attempt = Attempt(seat.attempt, seat.nnodes, (), launcher.on_leads_clock(seat.time), None, None)
+    assignment, outcome = launcher.last_assignment, launcher.outcome
+    assert assignment
+    attempt = Attempt(assignment.attempt, assignment.nnodes, (), launcher.on_leads_clock(assignment.time), None, None)
     if not outcome:
         return attempt
     ending = "failed" if outcome.exit_code else "succeeded"
     if outcome.cause and outcome.cause.code in ("terminated", "node-lost"):
         ending = outcome.cause.code
-    return replace(attempt, duration=launcher.track.now - seat.time, ending=ending, cause=outcome.cause)
+    return replace(attempt, duration=launcher.track.now - assignment.time, ending=ending, cause=outcome.cause)
 
 
 def _covered(lives: Iterable[tuple[float, float]]) -> float:
@@ -166,7 +166,7 @@ def _end_to_end(attempts: Sequence[Attempt]) -> list[Attempt]:
 
 
 def _latest_attempt(launcher: Launcher) -> int:
-    started = launcher.last_seat.attempt if launcher.last_seat else -1
+    started = launcher.last_assignment.attempt if launcher.last_assignment else -1
     return max(started, launcher.attempts[-1].number if launcher.attempts else -1)
 
 

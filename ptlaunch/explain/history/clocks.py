@@ -9,7 +9,7 @@ NOTICEABLE = 2.0
 
 def align(launchers: Sequence[Launcher]) -> None:
     """For those that saw no attempt end, and so never heard the lead's time: they were killed, or still run."""
-    seated = [launcher for launcher in launchers if launcher.first_seat]
+    seated = [launcher for launcher in launchers if launcher.first_assignment]
     if any(launcher.attempts[0].is_of_one_node_among_many for launcher in seated if launcher.attempts):
         return
     starts = {
@@ -20,14 +20,14 @@ def align(launchers: Sequence[Launcher]) -> None:
     }
     peers: dict[int, Launcher] = {}
     for launcher in sorted(seated, key=lambda one: (one.ahead is None, one.node_rank != 0)):
-        assert launcher.first_seat and launcher.last_seat
-        seat = launcher.first_seat
-        peer = peers.setdefault(seat.attempt, launcher)
-        if launcher.ahead is None and seat.attempt in starts:
-            launcher.ahead = seat.time - starts[seat.attempt]
+        assert launcher.first_assignment and launcher.last_assignment
+        assignment = launcher.first_assignment
+        peer = peers.setdefault(assignment.attempt, launcher)
+        if launcher.ahead is None and assignment.attempt in starts:
+            launcher.ahead = assignment.time - starts[assignment.attempt]
             if _was_only_late(launcher, peer):
                 launcher.ahead = None
-        for known in (seat, launcher.last_seat):
+        for known in (assignment, launcher.last_assignment):
             starts.setdefault(known.attempt, launcher.on_leads_clock(known.time))
 
 

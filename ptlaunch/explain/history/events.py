@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ptlaunch.explain.history.fields import Fields
-from ptlaunch.explain.history.records import Launcher, Seat
+from ptlaunch.explain.history.records import Assignment, Launcher
 from ptlaunch.explain.history.track import Track
 from ptlaunch.model.events import TroubleEnded
 from ptlaunch.model.timeline import Stage
@@ -52,7 +52,7 @@ def _likeliest(newest_first: list[Launcher], name: str, node_rank: int | None, t
     possible = [launcher for launcher in newest_first if launcher.has_start or time >= launcher.track.started_at]
     same = [launcher for launcher in possible if launcher.node_rank == node_rank]
     if name == "attempt-started":
-        unranked = [launcher for launcher in possible if launcher.node_rank is None and not launcher.first_seat]
+        unranked = [launcher for launcher in possible if launcher.node_rank is None and not launcher.first_assignment]
         return next(iter(unranked or same or possible), None)
     return next(iter(same), None)
 
@@ -69,7 +69,7 @@ def _apply(event: Fields, name: str, launcher: Launcher) -> None:
             launcher.track.enter(event.stage("stage"), now)
         case "attempt-started":
             number = event.needed("attempt", event.integer("attempt"))
-            launcher.take_seat(Seat(number, launcher.node_rank, event.integer("nnodes"), now))
+            launcher.take_assignment(Assignment(number, launcher.node_rank, event.integer("nnodes"), now))
         case "attempt-ended":
             _end_attempt(event, launcher)
         case "finding":
@@ -84,14 +84,14 @@ def _apply(event: Fields, name: str, launcher: Launcher) -> None:
 
 
 def _end_attempt(event: Fields, launcher: Launcher) -> None:
-    attempt, seat = event.attempt(), launcher.last_seat
-    if seat and seat.attempt == attempt.number:
-        if attempt.nnodes != seat.nnodes:  # without the roll call, the record counts only this node
-            attempt = replace(attempt, nnodes=seat.nnodes)
+    attempt, assignment = event.attempt(), launcher.last_assignment
+    if assignment and assignment.attempt == attempt.number:
+        if attempt.nnodes != assignment.nnodes:  # without the roll call, the record counts only this node
+            attempt = replace(attempt, nnodes=assignment.nnodes)
         if attempt.started_at is None:  # the lead is of the first release
-            attempt = replace(attempt, started_at=seat.time)
-        elif launcher.ahead is None or abs(seat.time - attempt.started_at) < abs(launcher.ahead):
-            launcher.ahead = seat.time - attempt.started_at  # the least, since a busy node hears of a start late
+            attempt = replace(attempt, started_at=assignment.time)
+        elif launcher.ahead is None or abs(assignment.time - attempt.started_at) < abs(launcher.ahead):
+            launcher.ahead = assignment.time - attempt.started_at  # the least, since a busy node hears of a start late
     launcher.attempts.append(attempt)
     if attempt.cause:
         launcher.sightings.add(attempt.cause.as_warning(), launcher.track.now)

@@ -59,16 +59,19 @@ def _series(launchers: Sequence[Launcher]) -> list[list[Launcher]]:
 def _may_follow(launcher: Launcher, earlier: Launcher) -> bool:
     if launcher.node_rank is not None and launcher.node_rank == earlier.node_rank:
         return True
-    if launcher.first_seat and earlier.last_seat:
-        return launcher.first_seat.attempt > earlier.last_seat.attempt and launcher.started_at >= earlier.last_heard
+    if launcher.first_assignment and earlier.last_assignment:
+        return (
+            launcher.first_assignment.attempt > earlier.last_assignment.attempt
+            and launcher.started_at >= earlier.last_heard
+        )
     return earlier.outcome is not None and launcher.started_at >= earlier.last_heard
 
 
 def _last_alive(launcher: Launcher, successor: Launcher | None, attempts: Mapping[int, Attempt], end: float) -> float:
     """A node that trains writes nothing, so one without an end is taken to have lasted as long as its attempt."""
-    if launcher.outcome or launcher.is_from_a_report or not launcher.last_seat:
+    if launcher.outcome or launcher.is_from_a_report or not launcher.last_assignment:
         return launcher.last_heard
-    attempt = attempts.get(launcher.last_seat.attempt)
+    attempt = attempts.get(launcher.last_assignment.attempt)
     limits = [end]
     if attempt and attempt.ended_at is not None:
         limits.append(attempt.ended_at)
@@ -82,7 +85,7 @@ def _has_vanished(launcher: Launcher, successor: Launcher | None, latest_attempt
         return False
     if successor:
         return successor.has_start
-    return is_over or (launcher.last_seat is not None and launcher.last_seat.attempt < latest_attempt)
+    return is_over or (launcher.last_assignment is not None and launcher.last_assignment.attempt < latest_attempt)
 
 
 def _add_life(node: Node, launcher: Launcher, until: float) -> None:

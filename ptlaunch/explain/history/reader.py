@@ -154,5 +154,5 @@ def _identity(launcher: Launcher) -> object:
 
 def _fullness(launcher: Launcher) -> tuple[bool, int, bool, float]:
     """At a draw the events win, since they alone say when a finding ended."""
-    latest_attempt = launcher.last_seat.attempt if launcher.last_seat else -1
+    latest_attempt = launcher.last_assignment.attempt if launcher.last_assignment else -1
     return (launcher.outcome is not None, latest_attempt, not launcher.is_from_a_report, launcher.track.now)

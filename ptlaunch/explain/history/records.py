@@ -38,7 +38,7 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class Assignment:
     """A launcher's start of one attempt, by its own clock."""
 
     attempt: int
@@ -131,8 +131,8 @@ class Launcher:
     is_from_a_report: bool = False
     platform: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
-    first_seat: Seat | None = None
-    last_seat: Seat | None = None
+    first_assignment: Assignment | None = None
+    last_assignment: Assignment | None = None
     attempts: deque[Attempt] = field(default_factory=lambda: deque(maxlen=MOST_ATTEMPTS))
     sightings: Sightings = field(default_factory=Sightings)
     outcome: Outcome | None = None
@@ -142,11 +142,11 @@ class Launcher:
     """How far its clock is ahead of the lead's, if that is known."""
     events_dropped: int = 0
 
-    def take_seat(self, seat: Seat) -> None:
+    def take_assignment(self, assignment: Assignment) -> None:
         """An attempt starts twice if its command turns out to start its own ranks."""
-        if not self.first_seat or self.first_seat.attempt == seat.attempt:
-            self.first_seat = seat
-        self.last_seat = seat
+        if not self.first_assignment or self.first_assignment.attempt == assignment.attempt:
+            self.first_assignment = assignment
+        self.last_assignment = assignment
 
     def on_leads_clock(self, time: float) -> float:
         return time - (self.ahead or 0.0)

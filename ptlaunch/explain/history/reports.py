@@ -3,7 +3,7 @@
 from itertools import zip_longest
 
 from ptlaunch.explain.history.fields import Fields
-from ptlaunch.explain.history.records import Attempt, Launcher, Seat
+from ptlaunch.explain.history.records import Assignment, Attempt, Launcher
 from ptlaunch.explain.history.track import Track
 from ptlaunch.model.timeline import Stage
 
@@ -27,7 +27,7 @@ def launcher_of(report: Fields) -> Launcher:
     if launcher.has_clock:
         _read_stages(report, launcher.track)
         launcher.ahead = _ahead_of_the_lead(report, launcher)
-        _find_seats(launcher)
+        _find_assignments(launcher)
     return launcher
 
 
@@ -63,7 +63,7 @@ def _ahead_of_the_lead(report: Fields, launcher: Launcher) -> float | None:
     return min(own_start - first.started_at, launcher.track.now - last.ended_at, key=abs)
 
 
-def _find_seats(launcher: Launcher) -> None:
+def _find_assignments(launcher: Launcher) -> None:
     """A launcher that came late also has the attempts before it, from the lead."""
     ahead = launcher.ahead or 0.0
     for attempt in launcher.attempts:
@@ -71,7 +71,7 @@ def _find_seats(launcher: Launcher) -> None:
             continue
         if attempt.started_at + (attempt.duration or 0.0) >= launcher.started_at:
             node_rank = _rank_in(attempt, launcher)
-            launcher.take_seat(Seat(attempt.number, node_rank, attempt.nnodes, attempt.started_at + ahead))
+            launcher.take_assignment(Assignment(attempt.number, node_rank, attempt.nnodes, attempt.started_at + ahead))
 
 
 def _rank_in(attempt: Attempt, launcher: Launcher) -> int | None:

@@ -4,7 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ptlaunch.explain.history.records import Launcher, Seat
+from ptlaunch.explain.history.records import Assignment, Launcher
 
 _NEIGHBOURS = 8
 _WRONG_CLOCK = 24 * 3600.0
@@ -41,11 +41,11 @@ class _Run:
         self._start = min(self._start, launcher.started_at)
         self._end = max(self._end, launcher.last_heard)
         self._places.add(_place(launcher))
-        if launcher.first_seat:
-            self._taken.add(_chair(launcher, launcher.first_seat))
-        for seat in filter(None, (launcher.first_seat, launcher.last_seat)):
-            self._starts.setdefault(seat.attempt, launcher.on_leads_clock(seat.time))
-            self._sizes.setdefault(seat.attempt, seat.nnodes)
+        if launcher.first_assignment:
+            self._taken.add(_chair(launcher, launcher.first_assignment))
+        for assignment in filter(None, (launcher.first_assignment, launcher.last_assignment)):
+            self._starts.setdefault(assignment.attempt, launcher.on_leads_clock(assignment.time))
+            self._sizes.setdefault(assignment.attempt, assignment.nnodes)
         for attempt in launcher.attempts if len(self.launchers) == 1 else ():
             self._sizes.setdefault(attempt.number, attempt.nnodes)
             if attempt.started_at is not None:
@@ -54,25 +54,27 @@ class _Run:
 
     def distance(self, launcher: Launcher) -> float | None:
         """In seconds. None if the launcher cannot have been part of this run."""
-        seat, moment = launcher.first_seat, _moment(launcher)
-        if seat and _chair(launcher, seat) in self._taken:
+        assignment, moment = launcher.first_assignment, _moment(launcher)
+        if assignment and _chair(launcher, assignment) in self._taken:
             return None
         outside = max(0.0, self._start - moment, moment - self._end)
         if outside > self._allowance(launcher):
             return None
-        if seat and seat.attempt in self._starts:
-            return abs(moment - self._starts[seat.attempt])
+        if assignment and assignment.attempt in self._starts:
+            return abs(moment - self._starts[assignment.attempt])
         return outside
 
     def _allowance(self, launcher: Launcher) -> float:
-        seat = launcher.first_seat
+        assignment = launcher.first_assignment
         is_known_here = _place(launcher) in self._places
         if is_known_here and (self._lacks_its_start or not launcher.has_start):  # two parts of one log
             return _WRONG_CLOCK
-        if seat and launcher.ahead is not None:
+        if assignment and launcher.ahead is not None:
             return 0.0
-        if seat:
-            fits_an_attempt = seat.attempt in self._starts and self._sizes[seat.attempt] == seat.nnodes
+        if assignment:
+            fits_an_attempt = (
+                assignment.attempt in self._starts and self._sizes[assignment.attempt] == assignment.nnodes
+            )
             return _WRONG_CLOCK if fits_an_attempt else _USUAL_DRIFT
         return 0.0 if is_known_here else _USUAL_DRIFT
 
@@ -80,7 +82,7 @@ class _Run:
 def _runs_of_a_job(launchers: list[Launcher]) -> list[_Run]:
     """Those whose times are surest come first, and lay out the runs that the others then join."""
     runs: list[_Run] = []
-    for launcher in sorted(launchers, key=lambda one: (one.ahead is None, one.first_seat is None, _moment(one))):
+    for launcher in sorted(launchers, key=lambda one: (one.ahead is None, one.first_assignment is None, _moment(one))):
         place = bisect.bisect(runs, _moment(launcher), key=lambda run: run.moment)
         near = runs[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
         distances = {run: distance for run in near if (distance := run.distance(launcher)) is not None}
@@ -93,8 +95,8 @@ def _runs_of_a_job(launchers: list[Launcher]) -> list[_Run]:
 
 def _moment(launcher: Launcher) -> float:
     """One at which its run surely went on. Its start is none, since a restarted pod may overlap the last run's end."""
-    if launcher.first_seat:
-        return launcher.on_leads_clock(launcher.first_seat.time)
+    if launcher.first_assignment:
+        return launcher.on_leads_clock(launcher.first_assignment.time)
     return (launcher.started_at + launcher.last_heard) / 2
 
 
@@ -102,6 +104,6 @@ def _place(launcher: Launcher) -> object:
     return launcher.host if launcher.node_rank is None else launcher.node_rank
 
 
-def _chair(launcher: Launcher, seat: Seat) -> object:
+def _chair(launcher: Launcher, assignment: Assignment) -> object:
     """No two launchers of one run have the same."""
-    return (seat.attempt, launcher.host if seat.node_rank is None else seat.node_rank)
+    return (assignment.attempt, launcher.host if assignment.node_rank is None else assignment.node_rank)

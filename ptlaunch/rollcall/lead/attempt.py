@@ -202,7 +202,7 @@ class Attempt:
     def _departure(self) -> Outcome:
         member, number = next(iter(self._leavers.items()))
         lost = [failure.outcome.cause for failure in self._lost() if failure.outcome.cause]
-        return terminated(number, member.host, member.seat).with_unsaved([*self.unsaved, *lost])
+        return terminated(number, member.host, member.assignment).with_unsaved([*self.unsaved, *lost])
 
     def _failure(self) -> Outcome:
         failed_first = (f for (_, rank), f in self._failures.items() if rank in self.watch.failed_before_the_hang)

@@ -96,15 +96,17 @@ class Examinations:
         members = attempt.members
         if not (cause := outcome.cause):
             return outcome
-        suspects = sorted(members, key=lambda member: member.seat != cause.node_rank)
+        suspects = sorted(members, key=lambda member: member.assignment != cause.node_rank)
         if faults := [fault for member in suspects if (fault := _placed(self.of(member).fault, member))]:
             return _of_faults(faults, cause)
-        links = [replace(link, node_rank=x.seat) for x in suspects if (link := self.of(x).broken_link)]
+        links = [replace(link, node_rank=x.assignment) for x in suspects if (link := self.of(x).broken_link)]
         if cause.code == "fabric-fault":
             return outcome.adding(*_peers_named_in(cause, members), *(link.message for link in links[:_MOST_NAMED]))
         if links and not attempt.is_explained_by(outcome):
             return Outcome(exits.FAULTY_NODE, links[0].adding(f"then {cause.message}"))
-        return outcome.adding(*(text for x in members if x.seat == cause.node_rank for text in self.of(x).remarks))
+        return outcome.adding(
+            *(text for x in members if x.assignment == cause.node_rank for text in self.of(x).remarks)
+        )
 
 
 def _still_counts(question: _Question, now: float) -> bool:

@@ -1,10 +1,10 @@
-"""Chooses the members of the next attempt, and gives each its seat."""
+"""Chooses the members of the next attempt, and gives each its assignment."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ptlaunch.model.claims import Task
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.rollcall.lead.roster import SHORT_ATTEMPT, MemberRecord, public_address
 
@@ -43,9 +43,9 @@ def back_off(history: Sequence[AttemptRecord]) -> float:
     return 0.0 if quick < 2 else min(2.0 ** min(quick - 2, 10), _LONGEST_BACK_OFF)
 
 
-def seats(
+def assignments(
     members: Sequence[MemberRecord], attempt: int, port: int, run_id: str, max_restarts: int
-) -> dict[MemberRecord, Seat]:
+) -> dict[MemberRecord, Assignment]:
     public = public_address(members)
     spread = len({member.address(public) for member in members}) > 1
     # A scheduler's task that is alone on its machine, or is rank 0, cannot tell by itself that it is one worker.
@@ -58,7 +58,7 @@ def seats(
         task = Task(placed[host], "the roll call", sizes[host], machines[host], len(sizes)) if tasks else None
         placed[host] += 1
         own = member.address(public) if spread else None
-        result[member] = Seat(
+        result[member] = Assignment(
             attempt=attempt,
             node_rank=rank,
             nnodes=len(members),

@@ -240,9 +240,11 @@ class Lead:
     def _start(self, chosen: list[MemberRecord], port: int) -> None:
         job, settings = self.membership, self._settings
         number, hosts = job.job_history.next_attempt, tuple(member.host for member in chosen[: m.MOST_MEMBERS])
-        seats = forming.seats(chosen, number, port, job.job_history.run_id, settings.max_restarts)
+        assignments = forming.assignments(chosen, number, port, job.job_history.run_id, settings.max_restarts)
         started_at = self._wall_clock()
-        starts = {member: m.Start(seat, hosts, job.dialable, started_at) for member, seat in seats.items()}
+        starts = {
+            member: m.Start(assignment, hosts, job.dialable, started_at) for member, assignment in assignments.items()
+        }
         resizable, survey = self._topology.resizable, self._survey_attempt
         self._network.clear()
         self._view.forget()
@@ -328,7 +330,7 @@ class Lead:
             self.membership.decide(outcome)
             return
         for member, fault in faulty.items():
-            is_the_verdict = outcome.cause is not None and outcome.cause.node_rank == member.seat
+            is_the_verdict = outcome.cause is not None and outcome.cause.node_rank == member.assignment
             self.membership.dismiss(member, outcome if is_the_verdict and outcome.is_a_node_fault else fault)
 
     # Status

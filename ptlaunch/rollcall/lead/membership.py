@@ -158,7 +158,7 @@ class Membership:
         self._news.attempt_began()
         for member in self._members.values():
             start = attempt.starts.get(member)
-            member.seat = start.seat.node_rank if start else None
+            member.assignment = start.assignment.node_rank if start else None
             member.told = None
             if start:
                 self._outbox.tell([member], start)
@@ -226,7 +226,7 @@ class Membership:
             self._refuse(member, self._for_a_newcomer(join.fault, exits.FAULTY_NODE))
             return
         self._recall(join.job_history)
-        member.seat = join.last_seat
+        member.assignment = join.last_assignment
         self._put_on_probation(member)
         self._members[join.instance] = member
         if join.node_rank is not None:

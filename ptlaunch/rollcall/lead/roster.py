@@ -32,7 +32,7 @@ class MemberRecord:
     """The address that its connection came from."""
     heard: float = 0.0
     report: Report = field(default_factory=Report)
-    seat: int | None = None
+    assignment: int | None = None
     benched_until: float = 0.0
     bench_reason: Finding | None = None
     lost: str | None = None
@@ -48,14 +48,14 @@ class MemberRecord:
 
     @property
     def node_rank(self) -> int | None:
-        return self.seat if self.join.node_rank is None else self.join.node_rank
+        return self.assignment if self.join.node_rank is None else self.join.node_rank
 
     @property
     def label(self) -> str:
         return self.host if self.node_rank is None else f"node {self.node_rank} ({self.host})"
 
     def loss(self) -> Outcome:
-        return memory.when_last_heard(node_lost(self.host, self.seat, self.lost or ""), self.report.memory_use)
+        return memory.when_last_heard(node_lost(self.host, self.assignment, self.lost or ""), self.report.memory_use)
 
     def address(self, public: str) -> str:
         """A member on the lead's own machine may have come through loopback."""

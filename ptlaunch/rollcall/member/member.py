@@ -14,7 +14,7 @@ from ptlaunch.model import events, exits, phrases
 from ptlaunch.model.events import Awaited, Wait
 from ptlaunch.model.finding import Finding, Outcome, node_lost, terminated
 from ptlaunch.model.hardware import MemoryUse
-from ptlaunch.model.plan import KnockResult, Seat, Topology
+from ptlaunch.model.plan import Assignment, KnockResult, Topology
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import join_timeout, restarts
 from ptlaunch.rollcall import messages as m
@@ -52,7 +52,7 @@ class Member:
         self._now = now
         self._entered_at = now
         self._attempt: OwnAttempt | None = None
-        self._own_seat: Seat | None = None
+        self._own_assignment: Assignment | None = None
         self._signal: int | None = None
         self._leave_by = math.inf
         self._is_being_examined = False
@@ -67,9 +67,9 @@ class Member:
         self.contact.linked(Link.REMOTE, now)
         self.orders.append(o.TellLead(self.introduction(own_addr)))
 
-    def became_lead(self, now: float, own_seat: Seat | None = None) -> None:
-        """`own_seat` is its place in torchrun's own rendezvous, of which its lead knows nothing."""
-        self._own_seat = own_seat
+    def became_lead(self, now: float, own_assignment: Assignment | None = None) -> None:
+        """`own_assignment` is its place in torchrun's own rendezvous, of which its lead knows nothing."""
+        self._own_assignment = own_assignment
         self.contact.linked(Link.LOCAL, now)
 
     def disconnected(self, by_peer: bool, now: float) -> None:
@@ -100,7 +100,7 @@ class Member:
     @property
     def second_port(self) -> int | None:
         """Where the lead takes calls while its attempt has the master port."""
-        is_lent = self.state in _UNDER_THE_LEAD and self._current.seat.store_port == self._topology.master_port
+        is_lent = self.state in _UNDER_THE_LEAD and self._current.assignment.store_port == self._topology.master_port
         return self.lead.echo_port if is_lent and self.lead else None
 
     def introduction(self, own_addr: str) -> m.Join:
@@ -109,8 +109,8 @@ class Member:
             self._identity,
             addr=own_addr,
             job_history=self.job_history.brief(),
-            last_seat=attempt.seat.node_rank if attempt else None,
-            gave_up=attempt.seat.attempt if attempt and attempt.ending_alone else None,
+            last_assignment=attempt.assignment.node_rank if attempt else None,
+            gave_up=attempt.assignment.attempt if attempt and attempt.ending_alone else None,
             report=self._report(),
         )
 
@@ -146,7 +146,7 @@ class Member:
 
     def _welcomed(self, welcome: m.Welcome) -> None:
         is_same_lead = welcome.job_history.lead == self.job_history.lead
-        is_left_out = self.state in _UNDER_THE_LEAD and welcome.attempt != self._current.seat.attempt
+        is_left_out = self.state in _UNDER_THE_LEAD and welcome.attempt != self._current.assignment.attempt
         if is_left_out and not is_same_lead:
             self._lose_lead("a new launcher answers at its address")
             return
@@ -180,22 +180,22 @@ class Member:
     def _start(self, start: m.Start) -> None:
         if not self._move(Trigger.START):
             return
-        seat = self._own_seat or start.seat.with_own_task(self._topology.task)
-        workers = o.WorkersStatus(m.Report(seat.attempt, "running"))
-        self._attempt = OwnAttempt(replace(start, seat=seat), self._now, workers)
+        assignment = self._own_assignment or start.assignment.with_own_task(self._topology.task)
+        workers = o.WorkersStatus(m.Report(assignment.attempt, "running"))
+        self._attempt = OwnAttempt(replace(start, assignment=assignment), self._now, workers)
         self.obstacle = None
         self.job_is_stalled = False
         self._is_being_examined = False
         if self.lead and self.lead.job_history.lead != self.job_history.lead:
             self.job_history = self.lead.job_history
-        is_as_planned = seat.nnodes == 1 and seat.attempt == 0 and not self._topology.resizable
-        self._emit(events.AttemptStarted(seat, is_routine=is_as_planned or self._own_seat is not None))
+        is_as_planned = assignment.nnodes == 1 and assignment.attempt == 0 and not self._topology.resizable
+        self._emit(events.AttemptStarted(assignment, is_routine=is_as_planned or self._own_assignment is not None))
         self.orders.append(o.Narrate(None))
-        self.orders.append(o.StartWorkers(seat))
+        self.orders.append(o.StartWorkers(assignment))
         self.workers_changed(workers, self._now)
 
     def _stop(self, stop: m.Stop) -> None:
-        if self.state not in (*_UNDER_THE_LEAD, *_WITHOUT_THE_LEAD) or stop.attempt != self._current.seat.attempt:
+        if self.state not in (*_UNDER_THE_LEAD, *_WITHOUT_THE_LEAD) or stop.attempt != self._current.assignment.attempt:
             return
         if self._move(Trigger.STOP):
             self._emit(events.StopOrdered(stop.why))
@@ -255,7 +255,7 @@ class Member:
     def _own_termination(self) -> Outcome:
         rank = self._topology.node_rank
         if self._attempt and self._report().attempt is not None:
-            rank = self._attempt.seat.node_rank
+            rank = self._attempt.assignment.node_rank
         outcome = terminated(self._signal or signal.SIGTERM, self._identity.host, rank)
         return outcome.with_unsaved(self._report().unsaved)
 
@@ -363,8 +363,8 @@ class Member:
 
     def _record_alone(self, outcome: Outcome) -> NextStep:
         """Does what the lead would have done at the end of the attempt, unless it already has."""
-        attempt, seat, used = self._current, self._current.seat, self.job_history.restarts
-        if self.job_history.next_attempt > seat.attempt:
+        attempt, assignment, used = self._current, self._current.assignment, self.job_history.restarts
+        if self.job_history.next_attempt > assignment.attempt:
             return NextStep.END
         resizable = self._topology.resizable
         ended = restarts.ending_without_lead(outcome, resizable, self._settings)
@@ -372,7 +372,7 @@ class Member:
             ended,
             outcome,
             resizable=resizable,
-            restarts_left=seat.max_restarts - used,
+            restarts_left=assignment.max_restarts - used,
             has_leavers=self._signal is not None,
         )
         duration = round(self._now - attempt.began, 3)

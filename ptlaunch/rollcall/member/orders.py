@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ptlaunch.model.events import Event, Wait
 from ptlaunch.model.finding import Outcome
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.rollcall.messages import AboutPace, Check, Examine, FromMember, Report, Survey, View
 
 
@@ -18,7 +18,7 @@ class WorkersStatus:
 
 @dataclass(frozen=True)
 class StartWorkers:
-    seat: Seat
+    assignment: Assignment
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ptlaunch.model.events import Awaited, Wait
 from ptlaunch.model.finding import Outcome
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.rollcall.member.orders import WorkersStatus
 from ptlaunch.rollcall.messages import Start, Stop
 
@@ -25,8 +25,8 @@ class OwnAttempt:
     knock_at: float = math.inf
 
     @property
-    def seat(self) -> Seat:
-        return self.start.seat
+    def assignment(self) -> Assignment:
+        return self.start.assignment
 
     @property
     def verdict_so_far(self) -> Outcome | None:
@@ -37,7 +37,7 @@ class OwnAttempt:
         if workers.report.state == "done":
             return Wait(Awaited.OTHERS_TO_FINISH)
         if workers.report.state == "stopped" or (workers.have_started and not workers.alive):
-            return Wait(Awaited.OTHERS_TO_STOP) if self.seat.nnodes > 1 else None
+            return Wait(Awaited.OTHERS_TO_STOP) if self.assignment.nnodes > 1 else None
         if not workers.have_started:
             return Wait(Awaited.TORCHRUN)
         return Wait(Awaited.RANKS_TO_END, ranks=workers.alive) if is_stopping else None

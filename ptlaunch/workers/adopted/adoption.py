@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ptlaunch.host import processes
 from ptlaunch.model import exits
-from ptlaunch.model.plan import Seat
+from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import RankView
 from ptlaunch.model.readings import Update
 from ptlaunch.supervisor.children import send_signal
@@ -71,9 +71,9 @@ class AdoptedRank(Rank):
 class Adoption:
     """`ranks` are those of the latest launch. Those that have ended stay, since others may still wait for them."""
 
-    def __init__(self, worker: Worker, seat: Seat, on_end: Callable[[AdoptedRank], None]) -> None:
+    def __init__(self, worker: Worker, assignment: Assignment, on_end: Callable[[AdoptedRank], None]) -> None:
         self.worker = worker
-        self._seat = seat
+        self._assignment = assignment
         self._on_end = on_end
         self._clock = asyncio.get_running_loop().time
         self.ranks: list[AdoptedRank] = []
@@ -189,9 +189,9 @@ class Adoption:
         is_first = parent and parent.hello.given.local_rank is None and not parent.is_child and parent.world is None
         if not (is_first and given.local_rank > 0 and given.world_size):
             return None
-        if given.rank not in (None, self._seat.node_rank):
+        if given.rank not in (None, self._assignment.node_rank):
             return given.rank
-        return (self._seat.node_rank or 0) * (given.world_size // self._seat.nnodes) + given.local_rank
+        return (self._assignment.node_rank or 0) * (given.world_size // self._assignment.nnodes) + given.local_rank
 
 
 def _are_siblings(one: Interpreter, other: Interpreter, differ_in_rank: bool) -> bool:
