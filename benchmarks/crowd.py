@@ -47,7 +47,7 @@ class Member:
         instance, sock = f"member{self.rank}", network.bind(0)
         self.server = await listener.listen(sock, 1, lambda channel: echo.answer(channel, instance))
         self.channel = await dial.persist(lambda: self.call(address), lambda _: None)
-        place = {"addr": self.channel.own_addr, "echo_port": sock.getsockname()[1], "versions": VERSIONS}
+        place = {"addr": self.channel.own_addr, "second_port": sock.getsockname()[1], "versions": VERSIONS}
         self.send(m.Join(instance, f"bert-worker-{self.rank - 1}", self.rank, self.size, self.size, **place))
         self.tasks = [asyncio.create_task(self.listen()), asyncio.create_task(self.beat())]
         self.tasks += [asyncio.create_task(self.pace()), asyncio.create_task(self.ask_time())]
@@ -103,7 +103,7 @@ class Member:
             line = await self.channel.read_line(wire.LEAD_BYTES)
             self.bytes, self.largest = self.bytes + len(line), max(self.largest, len(line))
             match message := wire.decode_from_lead(line):
-                case m.Check():
+                case m.CheckPath():
                     self.tasks.append(asyncio.create_task(self.check(message)))
                 case m.Start():
                     self.tell(m.Report(0, "running"))

@@ -99,7 +99,7 @@ class LeadConnection:
         return None
 
     async def _call_at_any_port(self, addresses: list[str]) -> Channel:
-        if self._plan.lends_master_port and (port := self._member.second_port):
+        if self._plan.lends_master_port and (port := self._member.port_while_lent):
             with contextlib.suppress(dial.Obstacle, *BROKEN):
                 return await self._greet(await dial.connect(self.lead_addr, port, dial.CONNECT_TIMEOUT))
         try:

@@ -35,14 +35,14 @@ _LOG_WAIT_AT_THE_END = 1.0
 
 
 class Node:
-    def __init__(self, services: Services, journal: Journal, echo_port: int) -> None:
+    def __init__(self, services: Services, journal: Journal, second_port: int) -> None:
         self._services = services
         self._tasks = services.tasks
         plan, loop = services.plan, asyncio.get_running_loop()
         self._clock = loop.time
         master = masters.locate(plan)
         self.health = Health(services, self._health_changed)
-        self.identity = _identity(plan, echo_port, self.health.examiner.has_work)
+        self.identity = _identity(plan, second_port, self.health.examiner.has_work)
         self.member = Member(self.identity, plan.topology, plan.settings, master.no_answer, loop.time())
         self.connection = LeadConnection(services, master, self.member, self.feed)
         self.status = Status(plan, self.member, lambda: self.group, self.connection.send)
@@ -147,8 +147,8 @@ class Node:
                 self.connection.send(message)
             case o.Redial():
                 self.connection.redial()
-            case o.KnockAtLead(port):
-                self._tasks.start_side(self._knock(port))
+            case o.CheckLeadsPort(port):
+                self._tasks.start_side(self._check_port(port))
             case o.Emit(event):
                 self._services.events.emit(event)
             case o.Narrate(wait):
@@ -160,7 +160,7 @@ class Node:
 
     def _do_side_work(self, order: o.SideWork) -> None:
         match order:
-            case m.Check():
+            case m.CheckPath():
                 self._tasks.start_side(self._check(order))
             case m.Examine():
                 self._tasks.start_side(self._examine(order))
@@ -198,12 +198,12 @@ class Node:
         with self.feed() as (member, now):
             member.workers_cleared(now)
 
-    async def _knock(self, port: int) -> None:
-        result = await dial.knock(self.connection.lead_addr, port)
+    async def _check_port(self, port: int) -> None:
+        result = await dial.check_port(self.connection.lead_addr, port)
         with self.feed() as (member, now):
-            member.knocked(result, now)
+            member.port_checked(result, now)
 
-    async def _check(self, check: m.Check) -> None:
+    async def _check(self, check: m.CheckPath) -> None:
         self.connection.send(await echo.check(check))
 
     async def _examine(self, order: m.Examine) -> None:
@@ -217,7 +217,7 @@ class Node:
         self.connection.send(m.Answer(survey.id, ranks))
 
 
-def _identity(plan: Plan, echo_port: int, examines: bool) -> m.Join:
+def _identity(plan: Plan, second_port: int, examines: bool) -> m.Join:
     topology, host = plan.topology, plan.host
     return m.Join(
         instance=os.urandom(12).hex(),
@@ -227,7 +227,7 @@ def _identity(plan: Plan, echo_port: int, examines: bool) -> m.Join:
         nnodes_max=topology.nnodes_max,
         size_source=topology.sources["nnodes_max"],
         rank_source=topology.sources["node_rank"],
-        echo_port=echo_port,
+        second_port=second_port,
         job=topology.job,
         is_task=topology.task is not None,
         versions=m.Versions(

@@ -20,7 +20,7 @@ SHIM_VARIABLE = "_PTLAUNCH_AS_SHIM"
 ENTRYPOINT_VARIABLE = "_PTLAUNCH_AS_ENTRYPOINT"
 """Set by the image's ENTRYPOINT, through which everything that a container runs must pass."""
 
-KnockResult = Literal["open", "refused", "silent"]
+PortState = Literal["open", "refused", "silent"]
 """What a try at another node's port meets."""
 OWN_BACKENDS = ("static", "c10d")
 """Those whose work the roll call can take over."""

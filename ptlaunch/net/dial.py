@@ -12,7 +12,7 @@ import tenacity
 from ptlaunch.model import phrases, values
 from ptlaunch.model.events import Wait
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.plan import KnockResult, Topology
+from ptlaunch.model.plan import PortState, Topology
 from ptlaunch.net.channel import BROKEN, Channel
 from ptlaunch.supervisor.nonblocking import in_thread, within
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 CONNECT_TIMEOUT = 0.9
 _SLOW_CONNECT_TIMEOUT = 3.0
 _LOOK_UP_TIMEOUT = 4.0
-_KNOCK_TIMEOUT = 2.0
+_PORT_CHECK_TIMEOUT = 2.0
 
 
 class Obstacle(Exception):
@@ -33,7 +33,7 @@ class Obstacle(Exception):
 
 
 async def persist(action: Callable[[], Awaitable[T]], on_wait: Callable[[Wait], None]) -> T:
-    """Tries until it works, with jitter so that a thousand nodes do not knock together."""
+    """Tries until it works, with jitter so that a thousand nodes do not check_port together."""
 
     def report(state: tenacity.RetryCallState) -> None:
         if state.outcome and isinstance(error := state.outcome.exception(), Obstacle):
@@ -73,10 +73,10 @@ async def connect(address: str, port: int, timeout: float) -> Channel:
     return channel
 
 
-async def knock(address: str, port: int) -> KnockResult:
+async def check_port(address: str, port: int) -> PortState:
     """A paused launcher's kernel still accepts for it. Only a refusal proves that it is gone."""
     try:
-        (await connect(address, port, _KNOCK_TIMEOUT)).close()
+        (await connect(address, port, _PORT_CHECK_TIMEOUT)).close()
     except ConnectionRefusedError:
         return "refused"
     except (*BROKEN, OverflowError):

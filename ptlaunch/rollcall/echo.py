@@ -5,7 +5,7 @@ import contextlib
 
 from ptlaunch.net import dial
 from ptlaunch.net.channel import BROKEN, Channel
-from ptlaunch.rollcall.messages import Check, Checked
+from ptlaunch.rollcall.messages import CheckPath, PathChecked
 from ptlaunch.supervisor.nonblocking import within
 
 PAYLOAD = 20_000
@@ -19,12 +19,12 @@ async def answer(channel: Channel, instance: str) -> None:
         channel.write(await channel.read_line(PAYLOAD) + b"\n")
 
 
-async def check(order: Check) -> Checked:
+async def check(order: CheckPath) -> PathChecked:
     small_passed = False
     try:
         addresses = await within(dial.look_up(order.addr), order.timeout)
         if not addresses:
-            return Checked(order.target, "unreachable", "the name does not resolve")
+            return PathChecked(order.target, "unreachable", "the name does not resolve")
         with contextlib.closing(await dial.connect(addresses[0], order.port, order.timeout)) as channel:
             channel.write(order.target.encode() + b"\n")
             await within(channel.read_line(1), 2 * order.timeout)
@@ -33,6 +33,6 @@ async def check(order: Check) -> Checked:
             await within(channel.read_line(PAYLOAD), order.timeout)
     except (*BROKEN, OverflowError) as error:
         if small_passed and isinstance(error, asyncio.TimeoutError):
-            return Checked(order.target, "mtu", f"a few bytes came back, but {PAYLOAD:,} did not")
-        return Checked(order.target, "unreachable", dial.reason(error))
-    return Checked(order.target)
+            return PathChecked(order.target, "mtu", f"a few bytes came back, but {PAYLOAD:,} did not")
+        return PathChecked(order.target, "unreachable", dial.reason(error))
+    return PathChecked(order.target)

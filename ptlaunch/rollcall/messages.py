@@ -157,7 +157,7 @@ class Join:
     size_source: str = "default"
     rank_source: str = "default"
     addr: str = ""
-    echo_port: int = 0
+    second_port: int = 0
     job: Claim | None = None
     is_task: bool = False
     versions: Versions = field(default_factory=Versions)
@@ -194,7 +194,7 @@ class Examined:
 
 
 @dataclass(frozen=True)
-class Checked:
+class PathChecked:
     target: str
     problem: Literal["", "unreachable", "mtu"] = ""
     detail: str = ""
@@ -219,7 +219,7 @@ class Answer:
 @dataclass(frozen=True)
 class Welcome:
     host: str
-    echo_port: int
+    second_port: int
     attempt: int | None
     """The running attempt, if this member is in it."""
     job_history: JobHistory
@@ -259,7 +259,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckPath:
     target: str
     addr: str
     port: int
@@ -271,7 +271,7 @@ class Start:
     assignment: Assignment
     members: tuple[str, ...] = ()
     lead_answers: bool = True
-    """The lead's echo port can be reached, so a failure to reach it later means that the lead is gone."""
+    """The lead's second port can be reached, so a failure to reach it later means that the lead is gone."""
     started_at: float | None = None
     """Seconds since the epoch."""
 
@@ -383,7 +383,7 @@ class ProfileView:
 
 
 AboutPace = PaceNews | TakeProfile | ProfileView
-FromMember = Join | Report | Checked | Examined | Ask | Answer | Paced | AskTime | AskProfile | Profiled
+FromMember = Join | Report | PathChecked | Examined | Ask | Answer | Paced | AskTime | AskProfile | Profiled
 FromLead = (
-    Welcome | Beat | Waiting | Notice | Check | Examine | Start | Stop | Ended | Verdict | Survey | View
+    Welcome | Beat | Waiting | Notice | CheckPath | Examine | Start | Stop | Ended | Verdict | Survey | View
 ) | AboutPace

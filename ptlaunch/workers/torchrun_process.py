@@ -59,7 +59,9 @@ class TorchrunProcess:
         """torch's client backs off for half a second and more when it comes a moment too early."""
         assignment, pause = self._assignment, 0.005
         deadline = self._clock() + _STORE_WAIT
-        while self._clock() < deadline and await dial.knock(assignment.store_addr, assignment.store_port) != "open":
+        while (
+            self._clock() < deadline and await dial.check_port(assignment.store_addr, assignment.store_port) != "open"
+        ):
             pause = min(pause * 1.3, 0.05 + assignment.nnodes / 2000)
             await asyncio.sleep(pause)
 

@@ -17,7 +17,7 @@ from ptlaunch.model.ranks import Failure
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.lead.lead import Lead
-from ptlaunch.rollcall.lead.outbox import LOCAL, Close, Dial, Mishap, Send
+from ptlaunch.rollcall.lead.outbox import LOCAL, CheckPort, Close, Mishap, Send
 from ptlaunch.rollcall.member import orders as o
 from ptlaunch.rollcall.member.member import Member
 from ptlaunch.rollcall.member.states import State
@@ -206,13 +206,13 @@ class Node:
                         self.accepted[link].down.append(message)
             case Close(link) if link in self.accepted:
                 self.accepted.pop(link).down.append(CLOSED)
-            case Dial(instance):
+            case CheckPort(instance):
                 target = next(node for node in self.job.nodes if node.identity.instance == instance)
-                self.lead.membership.knocked(instance, self.knock(target), self.now)
+                self.lead.membership.port_checked(instance, self.check_port(target), self.now)
             case Mishap(error):
                 raise error
 
-    def knock(self, target):
+    def check_port(self, target):
         if not (self.is_reachable and target.is_reachable):
             return "silent"
         return "refused" if target.has_exited else "open"
@@ -238,16 +238,16 @@ class Node:
                 case o.Redial():
                     self.hang_up()
                     self.later.append(lambda: self.connection or self.member.disconnected(False, self.now))
-                case o.KnockAtLead():
+                case o.CheckLeadsPort():
                     old = next(n for n in self.job.nodes if n.identity.instance == self.member.lead.job_history.lead)
-                    self.later.append(lambda old=old: self.member.knocked(self.knock(old), self.now))
+                    self.later.append(lambda old=old: self.member.port_checked(self.check_port(old), self.now))
                 case o.Emit(event):
                     self.events.append(event)
                 case o.Finish(outcome):
                     assert self.outcome is None, "it finished twice"
                     self.outcome, self.finished_at = outcome, self.now
-                case m.Check():
-                    self.send(m.Checked(order.target))
+                case m.CheckPath():
+                    self.send(m.PathChecked(order.target))
                 case m.Examine():
                     self.examined.append(order)
                     self.has_shown_a_fault = self.examination.fault is not None

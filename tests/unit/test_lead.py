@@ -33,8 +33,8 @@ class Node:
         self.heard.append(message)
         running = self.report.attempt
         match message:
-            case m.Check():
-                self.unsent.append(m.Checked(message.target))
+            case m.CheckPath():
+                self.unsent.append(m.PathChecked(message.target))
             case m.Survey():
                 self.unsent.append(m.Answer(message.id, ()))
             case m.Start() if running is None:
@@ -186,7 +186,7 @@ def test_neither_messages_nor_probes_grow_faster_than_the_job():
             node.report = replace(node.report, failures=(failure(rank, "symptom" if rank else "cause"),))
         job.run(2)
         assert all(node.verdict for node in job.nodes)
-        assert sum(isinstance(message, m.Check) for node in job.nodes for message in node.heard) < 2 * size
+        assert sum(isinstance(message, m.CheckPath) for node in job.nodes for message in node.heard) < 2 * size
         return max(len(wire.encode(message)) for message in job.nodes[1].heard)
 
     assert measure(1000) < measure(100) + 16
@@ -219,14 +219,14 @@ def test_a_lead_in_a_crash_loop_is_put_on_probation_by_its_members():
     assert not job.starts and job.lead.membership.verdict.exit_code == 200
 
 
-def test_an_unanswered_knock_is_a_loss_only_once_the_workers_miss_the_node():
+def test_an_unanswered_port_check_is_a_loss_only_once_the_workers_miss_the_node():
     job = Job(2, 2).fill()
     job.lead.membership.closed(job.nodes[1].link)
     job.nodes[1].link = None
     for failures, verdict_code in (((), None), ((failure(0, "symptom"),), 202)):
         job.nodes[0].report = replace(job.nodes[0].report, failures=failures)
         job.run(1)
-        job.lead.membership.knocked("id1", "silent", job.now)
+        job.lead.membership.port_checked("id1", "silent", job.now)
         job.run(3)
         assert getattr(job.lead.membership.verdict, "exit_code", None) == verdict_code
 
@@ -256,5 +256,5 @@ def test_a_large_job_gets_longer_windows_and_is_told_so_unless_its_user_has_chos
 @pytest.mark.parametrize(("size", "at_the_lead"), [(3, 1.5), (500, 3.5)])
 def test_a_path_to_the_lead_has_time_to_queue_behind_all_the_others(size, at_the_lead):
     job = Job(size, size).fill()
-    limits = {message.target: message.timeout for message in job.nodes[1].heard if isinstance(message, m.Check)}
+    limits = {message.target: message.timeout for message in job.nodes[1].heard if isinstance(message, m.CheckPath)}
     assert limits == {"id0": at_the_lead, "id2": 1.5}

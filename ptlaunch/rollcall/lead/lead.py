@@ -74,7 +74,7 @@ class Lead:
             if self._pace:
                 self._pace.heard(member, message, now)
             return False
-        if isinstance(message, m.Checked):
+        if isinstance(message, m.PathChecked):
             self._take_check(member, message)
         elif isinstance(message, m.Examined):
             self._examinations.record(member, message, now)
@@ -218,7 +218,7 @@ class Lead:
             self.outbox.tell([source], check)
         return self._network.passed
 
-    def _take_check(self, member: MemberRecord, result: m.Checked) -> None:
+    def _take_check(self, member: MemberRecord, result: m.PathChecked) -> None:
         if self._network.is_of_nccl(member, result):
             if finding := self._network.record_of_nccl(member, result, self._now):
                 self.membership.warn(finding)

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.plan import KnockResult, Topology
+from ptlaunch.model.plan import PortState, Topology
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import join_timeout
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.lead import roster
 from ptlaunch.rollcall.lead.attempt import Attempt
 from ptlaunch.rollcall.lead.health_news import HealthNews
-from ptlaunch.rollcall.lead.outbox import LOCAL, Close, Dial, Outbox, Send
+from ptlaunch.rollcall.lead.outbox import LOCAL, CheckPort, Close, Outbox, Send
 from ptlaunch.rollcall.lead.roster import MemberRecord
 
 _CHALLENGE = 1.5
 """How long the holder of a rank has to show that it is alive, when another node claims it."""
-_BETWEEN_DIALS = 0.5
+_BETWEEN_PORT_CHECKS = 0.5
 _MOST_UNLIKE_TIMEOUTS = 4
 
 
@@ -38,7 +38,7 @@ class Membership:
         self._tell_latecomers_until = 0.0
         self._timeouts_seen: set[m.Timeouts | None] = set()
         self.dialable = not settings.no_network_check
-        """The members' echo ports can be reached, so one that cannot has gone."""
+        """The members' second ports can be reached, so one that cannot has gone."""
         self._past: m.JobHistory | None = own.job_history if own.job_history.attempts else None
         self._past_pending = self._has_led = False
         self._members: dict[str, MemberRecord] = {}
@@ -134,7 +134,7 @@ class Membership:
             if forget and not may_return:
                 self._drop(member, "its connection closed")
 
-    def knocked(self, instance: str, result: KnockResult, now: float) -> None:
+    def port_checked(self, instance: str, result: PortState, now: float) -> None:
         """Only a refusal proves a launcher gone. Silence counts if the workers miss it too."""
         member = self._members.get(instance)
         if not member:
@@ -300,7 +300,7 @@ class Membership:
         attempt = self.attempt if self.is_training(member) else None
         welcome = m.Welcome(
             host=self.own.host,
-            echo_port=self.own.join.echo_port,
+            second_port=self.own.join.second_port,
             attempt=attempt.number if attempt else None,
             job_history=self.job_history.brief(),
             heartbeat=self._settings.heartbeat,
@@ -347,9 +347,9 @@ class Membership:
             if self._is_lost(member, now):
                 self._drop(member, f"nothing was heard from it for {phrases.seconds(timeout)} (--node-timeout)")
             elif member.link is None:
-                self._knock(member, now, _BETWEEN_DIALS)
+                self._check_port(member, now, _BETWEEN_PORT_CHECKS)
             elif self._holds_up_the_end(member):
-                self._knock(member, now, timeout / 4)
+                self._check_port(member, now, timeout / 4)
 
     def _is_lost(self, member: MemberRecord, now: float) -> bool:
         settings, silence = self._settings, now - member.heard
@@ -364,10 +364,12 @@ class Membership:
         """Once others have finished, no collective can vouch for its workers, which have likely finished too."""
         return self.attempt is not None and self.is_training(member) and self.attempt.is_finishing
 
-    def _knock(self, member: MemberRecord, now: float, pause: float) -> None:
-        if self.dialable and now - member.knocked_at >= pause:
-            member.knocked_at = now
-            self._outbox.append(Dial(member.join.instance, member.address(member.lead_addr), member.join.echo_port))
+    def _check_port(self, member: MemberRecord, now: float, pause: float) -> None:
+        if self.dialable and now - member.port_checked_at >= pause:
+            member.port_checked_at = now
+            self._outbox.append(
+                CheckPort(member.join.instance, member.address(member.lead_addr), member.join.second_port)
+            )
 
     def _hang_up(self, link: int, forget: bool = True) -> None:
         self._outbox.append(Close(link))

@@ -7,7 +7,7 @@ from ptlaunch.model import values
 from ptlaunch.model.finding import Finding
 from ptlaunch.rollcall import handshake
 from ptlaunch.rollcall.lead.roster import MemberRecord
-from ptlaunch.rollcall.messages import Check, Checked
+from ptlaunch.rollcall.messages import CheckPath, PathChecked
 
 _FIRST_TIMEOUT = 1.5
 _LAST_TIMEOUT = 5.0
@@ -61,7 +61,7 @@ class NetworkCheck:
             return _Path(source, target, usual)
         return _Path(source, target, of_nccl, afterwards=plain)
 
-    def record_of_nccl(self, source: MemberRecord, result: Checked, now: float) -> Finding | None:
+    def record_of_nccl(self, source: MemberRecord, result: PathChecked, now: float) -> Finding | None:
         """For a result of which `is_of_nccl` holds. The job may never use NCCL, so it goes on to the plain address."""
         path = self._paths[source.join.instance, result.target]
         target, is_pinned = path.target, path.target.join.addr == path.addr
@@ -78,14 +78,14 @@ class NetworkCheck:
         path.addr, path.afterwards, path.due = path.afterwards, None, now
         return finding
 
-    def is_of_nccl(self, source: MemberRecord, result: Checked) -> bool:
+    def is_of_nccl(self, source: MemberRecord, result: PathChecked) -> bool:
         path = self._paths.get((source.join.instance, result.target))
         return path is not None and not path.passed and path.afterwards is not None
 
     def clear(self) -> None:
         self._paths = {}
 
-    def due(self, now: float) -> Iterator[tuple[MemberRecord, Check]]:
+    def due(self, now: float) -> Iterator[tuple[MemberRecord, CheckPath]]:
         for path in self._paths.values():
             if not path.passed and now >= path.due:
                 timeout = min(_FIRST_TIMEOUT + path.tries, _LAST_TIMEOUT)
@@ -93,10 +93,13 @@ class NetworkCheck:
                     timeout += self._queueing_at_the_lead
                 path.tries = path.tries + 1
                 path.due = now + 4 * timeout
-                yield path.source, Check(path.target.join.instance, path.addr, path.target.join.echo_port, timeout)
+                yield (
+                    path.source,
+                    CheckPath(path.target.join.instance, path.addr, path.target.join.second_port, timeout),
+                )
 
     def record(
-        self, source: MemberRecord, result: Checked, now: float, advisory: bool
+        self, source: MemberRecord, result: PathChecked, now: float, advisory: bool
     ) -> tuple[MemberRecord, Finding] | None:
         """For a failure, gives the later of the two to arrive, which is the likelier culprit, and the finding."""
         path = self._paths.get((source.join.instance, result.target))
@@ -121,9 +124,9 @@ class NetworkCheck:
         )
 
 
-def _finding(path: _Path, result: Checked) -> Finding:
+def _finding(path: _Path, result: PathChecked) -> Finding:
     source, target = path.source, path.target
-    evidence = [f"to {path.addr}, port {target.join.echo_port}: {result.detail}"]
+    evidence = [f"to {path.addr}, port {target.join.second_port}: {result.detail}"]
     if result.problem == "mtu":
         code, message = (
             "mtu-black-hole",
@@ -141,7 +144,7 @@ def _finding(path: _Path, result: Checked) -> Finding:
     return Finding(code, message, hint, tuple(evidence), node_rank=target.node_rank, host=target.host)
 
 
-def _nccl_finding(path: _Path, result: Checked) -> Finding:
+def _nccl_finding(path: _Path, result: PathChecked) -> Finding:
     source, target = path.source, path.target
     message = f"NCCL on {target.label} will use the interface with {path.addr}, which {source.label} cannot reach"
     hint = f"if the job uses NCCL, set NCCL_SOCKET_IFNAME to the interface that has {path.afterwards} there"

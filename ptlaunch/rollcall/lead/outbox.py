@@ -26,8 +26,8 @@ class Close:
 
 
 @dataclass(frozen=True)
-class Dial:
-    """See whether a silent launcher still exists, and call `Membership.knocked`."""
+class CheckPort:
+    """See whether a silent launcher still exists, and call `Membership.port_checked`."""
 
     instance: str
     addr: str
@@ -41,7 +41,7 @@ class Mishap:
     error: Exception
 
 
-class Outbox(list[Send | Close | Dial | Mishap]):
+class Outbox(list[Send | Close | CheckPort | Mishap]):
     def tell(self, members: Iterable[MemberRecord], message: FromLead) -> None:
         if links := tuple(member.link for member in members if member.link is not None):
             self.append(Send(links, message))

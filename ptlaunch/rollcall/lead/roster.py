@@ -36,9 +36,9 @@ class MemberRecord:
     benched_until: float = 0.0
     bench_reason: Finding | None = None
     lost: str | None = None
-    knocked_at: float = -math.inf
+    port_checked_at: float = -math.inf
     port_open_at: float = -math.inf
-    """When a knock last found its launcher to exist."""
+    """When a port check last found its launcher to exist."""
     told: Waiting | None = None
     is_faulty: bool = False
 

@@ -11,7 +11,7 @@ from ptlaunch.net import dial
 from ptlaunch.net.channel import Channel
 from ptlaunch.rollcall import handshake, listener, wire
 from ptlaunch.rollcall.lead.lead import Lead
-from ptlaunch.rollcall.lead.outbox import LOCAL, Close, Dial, Mishap, Send
+from ptlaunch.rollcall.lead.outbox import LOCAL, CheckPort, Close, Mishap, Send
 from ptlaunch.rollcall.messages import Answer, Ask, AskProfile, AskTime, FromLead, FromMember, Join, Paced, Profiled
 from ptlaunch.supervisor.tasks import Tasks
 
@@ -123,12 +123,12 @@ class LeadServer:
             self.lead.membership.closed(link)
             self._act(soon=True)
 
-    async def _dial(self, order: Dial) -> None:
+    async def _dial(self, order: CheckPort) -> None:
         try:
-            answer = await dial.knock(order.addr, order.port)
+            answer = await dial.check_port(order.addr, order.port)
         finally:
             self._dials.remove(order.instance)
-        self.lead.membership.knocked(order.instance, answer, self._loop.time())
+        self.lead.membership.port_checked(order.instance, answer, self._loop.time())
         self._act(soon=True)
 
     def _act(self, soon: bool = False) -> None:
@@ -141,7 +141,7 @@ class LeadServer:
                     self._send(action)
                 case Close(link) if link in self._channels:
                     self._channels.pop(link).close()
-                case Dial(instance) if instance not in self._dials:
+                case CheckPort(instance) if instance not in self._dials:
                     self._dials.add(instance)
                     self._tasks.start_side(self._dial(action))
                 case Mishap(error):

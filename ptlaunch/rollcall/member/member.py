@@ -14,7 +14,7 @@ from ptlaunch.model import events, exits, phrases
 from ptlaunch.model.events import Awaited, Wait
 from ptlaunch.model.finding import Finding, Outcome, node_lost, terminated
 from ptlaunch.model.hardware import MemoryUse
-from ptlaunch.model.plan import Assignment, KnockResult, Topology
+from ptlaunch.model.plan import Assignment, PortState, Topology
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import join_timeout, restarts
 from ptlaunch.rollcall import messages as m
@@ -26,7 +26,7 @@ from ptlaunch.rollcall.restarts import NextStep
 
 VERDICT_WAIT = 2.0
 """The lead's time-outs are the same as this node's, and its word is preferred."""
-_BETWEEN_KNOCKS = 0.5
+_BETWEEN_PORT_CHECKS = 0.5
 _WAITING_TO_FORM = (State.JOINING, State.SPARE)
 _UNDER_THE_LEAD = (State.RUNNING, State.STOPPING, State.LEAVING)
 _WITHOUT_THE_LEAD = (State.CUT_OFF, State.GIVING_UP)
@@ -79,14 +79,14 @@ class Member:
         if self.state is State.SIGNING_OFF:
             self.finish(self._own_termination())
         elif self.state in _UNDER_THE_LEAD and by_peer and self._current.start.lead_answers:
-            self._knock()
+            self._check_port()
 
     def obstructed(self, wait: Wait) -> None:
         """Dialling has begun, or has met an obstacle."""
         if self.state in _WAITING_TO_FORM:
             self._wait_to_form(wait)
 
-    def knocked(self, result: KnockResult, now: float) -> None:
+    def port_checked(self, result: PortState, now: float) -> None:
         """Only a refusal proves the lead gone. Silence counts if the workers miss it too."""
         self._now = now
         if self.state not in _UNDER_THE_LEAD or self.contact.link is not Link.NONE:
@@ -95,13 +95,13 @@ class Member:
         if result == "refused" or (result == "silent" and is_troubled):
             self._lose_lead("its connection closed, and its launcher no longer answers")
         else:
-            self._current.knock_at = now + _BETWEEN_KNOCKS
+            self._current.next_port_check = now + _BETWEEN_PORT_CHECKS
 
     @property
-    def second_port(self) -> int | None:
+    def port_while_lent(self) -> int | None:
         """Where the lead takes calls while its attempt has the master port."""
         is_lent = self.state in _UNDER_THE_LEAD and self._current.assignment.store_port == self._topology.master_port
-        return self.lead.echo_port if is_lent and self.lead else None
+        return self.lead.second_port if is_lent and self.lead else None
 
     def introduction(self, own_addr: str) -> m.Join:
         attempt = self._attempt
@@ -141,7 +141,7 @@ class Member:
                 self._attempt_ended(message)
             case m.Verdict():
                 self._judged(message.outcome)
-            case m.Check() | m.Examine() | m.Survey() | m.View() | m.PaceNews() | m.TakeProfile() | m.ProfileView():
+            case m.CheckPath() | m.Examine() | m.Survey() | m.View() | m.PaceNews() | m.TakeProfile() | m.ProfileView():
                 self.orders.append(message)
 
     def _welcomed(self, welcome: m.Welcome) -> None:
@@ -325,8 +325,8 @@ class Member:
 
     def _watch_lead_of_attempt(self) -> None:
         settings, attempt = self._settings, self._current
-        if self._now >= attempt.knock_at and self.contact.link is Link.NONE:
-            self._knock()
+        if self._now >= attempt.next_port_check and self.contact.link is Link.NONE:
+            self._check_port()
         report, silence = attempt.workers.report, self.contact.silence(self._now)
         if report.state == "done" and silence < settings.join_timeout:
             return  # it has no collectives to show that the job lives, and nothing to lose by waiting
@@ -337,10 +337,10 @@ class Member:
 
     # A lost lead
 
-    def _knock(self) -> None:
+    def _check_port(self) -> None:
         assert self.lead
-        self._current.knock_at = math.inf
-        self.orders.append(o.KnockAtLead(self.lead.echo_port))
+        self._current.next_port_check = math.inf
+        self.orders.append(o.CheckLeadsPort(self.lead.second_port))
 
     def _lose_lead(self, why: str, may_be_a_split: bool = False) -> None:
         assert self.lead

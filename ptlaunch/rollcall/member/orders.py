@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ptlaunch.model.events import Event, Wait
 from ptlaunch.model.finding import Outcome
 from ptlaunch.model.plan import Assignment
-from ptlaunch.rollcall.messages import AboutPace, Check, Examine, FromMember, Report, Survey, View
+from ptlaunch.rollcall.messages import AboutPace, CheckPath, Examine, FromMember, Report, Survey, View
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Redial:
 
 
 @dataclass(frozen=True)
-class KnockAtLead:
-    """Try this port of the lead's, then call `Member.knocked`."""
+class CheckLeadsPort:
+    """Try this port of the lead's, then call `Member.port_checked`."""
 
     port: int
 
@@ -67,6 +67,8 @@ class Finish:
     outcome: Outcome
 
 
-SideWork = Check | Examine | Survey | View | AboutPace
+SideWork = CheckPath | Examine | Survey | View | AboutPace
 """Messages that change no state, and are passed on as they came."""
-Order = StartWorkers | StopWorkers | ClearWorkers | TellLead | Redial | KnockAtLead | Emit | Narrate | Finish | SideWork
+Order = (
+    StartWorkers | StopWorkers | ClearWorkers | TellLead | Redial | CheckLeadsPort | Emit | Narrate | Finish | SideWork
+)

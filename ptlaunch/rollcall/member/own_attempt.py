@@ -22,7 +22,7 @@ class OwnAttempt:
     """Set once the lead is lost."""
     verdict: Outcome | None = None
     """One that came after that, and waits for the workers to end."""
-    knock_at: float = math.inf
+    next_port_check: float = math.inf
 
     @property
     def assignment(self) -> Assignment:
