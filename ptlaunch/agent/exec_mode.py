@@ -5,7 +5,7 @@ import contextlib
 
 from ptlaunch.agent import own_rendezvous
 from ptlaunch.agent.signals import Signals
-from ptlaunch.health.examiner import Examiner
+from ptlaunch.health.checker import HealthChecker
 from ptlaunch.model.events import Events, Found
 from ptlaunch.model.finding import LaunchError, terminated
 from ptlaunch.model.plan import Plan
@@ -19,7 +19,7 @@ _POLL = 0.1
 
 async def prepare(plan: Plan, events: Events, signals: Signals) -> tuple[list[str], dict[str, str]]:
     """The command and its environment."""
-    await _examine(plan, events, signals)
+    await _check_health(plan, events, signals)
     clock, master, timeout = asyncio.get_running_loop().time, masters.locate(plan), plan.settings.join_timeout
     narrator = Narrator(events, clock)
     deadline = clock() + max(timeout, join_timeout.SHORTEST_JOIN)
@@ -38,14 +38,14 @@ async def prepare(plan: Plan, events: Events, signals: Signals) -> tuple[list[st
     ) | repairs
 
 
-async def _examine(plan: Plan, events: Events, signals: Signals) -> None:
+async def _check_health(plan: Plan, events: Events, signals: Signals) -> None:
     """Once only, since nothing of ptlaunch's stays."""
-    examiner = Examiner(plan, events, lambda finding: events.emit(Found(finding, once=True)))
-    with contextlib.closing(examiner):
-        examining = asyncio.create_task(examiner.before_an_attempt())
-        while not (await asyncio.wait([examining], timeout=_POLL))[0]:
+    checker = HealthChecker(plan, events, lambda finding: events.emit(Found(finding, once=True)))
+    with contextlib.closing(checker):
+        checking = asyncio.create_task(checker.before_an_attempt())
+        while not (await asyncio.wait([checking], timeout=_POLL))[0]:
             _raise_if_stopped(plan, signals)
-    if fault := examining.result().fault:
+    if fault := checking.result().fault:
         raise LaunchError.of(fault)
 
 

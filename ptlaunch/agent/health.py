@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 
 from ptlaunch.diagnosis.hardware import memory
-from ptlaunch.diagnosis.hardware.examinations import Aftermath
-from ptlaunch.health.examiner import Examiner
+from ptlaunch.diagnosis.hardware.gpu_faults import FailedAttempt
+from ptlaunch.health.checker import HealthChecker
 from ptlaunch.host import cgroups, gpus
 from ptlaunch.model.events import Found
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.hardware import Examination, Gpu, MemoryUse
-from ptlaunch.rollcall.messages import Examine, Examined
+from ptlaunch.model.hardware import Gpu, HealthResult, MemoryUse
+from ptlaunch.rollcall.messages import CheckHealth, HealthChecked
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.services import Services
 
@@ -26,29 +26,29 @@ class Health:
         self._services = services
         self._plan = services.plan
         self._on_change = on_change
-        self.examiner = Examiner(services.plan, services.events, self._warn)
+        self.checker = HealthChecker(services.plan, services.events, self._warn)
         self._warnings: list[Finding] = []
         self._memory: MemoryUse | None = None
-        self._latest: tuple[Examine, asyncio.Task[Examination]] | None = None
+        self._latest: tuple[CheckHealth, asyncio.Task[HealthResult]] | None = None
 
-    async def answer(self, order: Examine, group: WorkerGroup | None) -> Examined:
+    async def answer(self, order: CheckHealth, group: WorkerGroup | None) -> HealthChecked:
         """The lead repeats its question on a new connection, and gets the same answer."""
         if not self._latest or self._latest[0] != order:
-            self._latest = order, asyncio.create_task(self._examine(order, group))
-        return Examined(order.id, await self._latest[1])
+            self._latest = order, asyncio.create_task(self._check_health(order, group))
+        return HealthChecked(order.id, await self._latest[1])
 
-    async def _examine(self, order: Examine, group: WorkerGroup | None) -> Examination:
+    async def _check_health(self, order: CheckHealth, group: WorkerGroup | None) -> HealthResult:
         with self._services.tasks.side():
-            self.examiner.watch()
+            self.checker.watch()
             if order.after_a_failure and group:
-                return await self.examiner.after_a_failure(self._aftermath(group))
-            return await self.examiner.before_an_attempt()
-        return Examination()
+                return await self.checker.after_a_failure(self._failed_attempt(group))
+            return await self.checker.before_an_attempt()
+        return HealthResult()
 
-    def _aftermath(self, group: WorkerGroup) -> Aftermath:
+    def _failed_attempt(self, group: WorkerGroup) -> FailedAttempt:
         """A rank that has stood still since an Xid may be its victim, so the earliest counts."""
         times = [rank.progress.collective_at or -math.inf for rank in group.ranks.all()]
-        return Aftermath(group.failures.all(), self._gpus_of_the_ranks(group), min(times, default=-math.inf))
+        return FailedAttempt(group.failures.all(), self._gpus_of_the_ranks(group), min(times, default=-math.inf))
 
     def _gpus_of_the_ranks(self, group: WorkerGroup) -> dict[int, Gpu]:
         found, known = {}, self._plan.host.gpus

@@ -42,7 +42,7 @@ class Node:
         self._clock = loop.time
         master = masters.locate(plan)
         self.health = Health(services, self._health_changed)
-        self.identity = _identity(plan, second_port, self.health.examiner.has_work)
+        self.identity = _identity(plan, second_port, self.health.checker.has_work)
         self.member = Member(self.identity, plan.topology, plan.settings, master.no_answer, loop.time())
         self.connection = LeadConnection(services, master, self.member, self.feed)
         self.status = Status(plan, self.member, lambda: self.group, self.connection.send)
@@ -162,8 +162,8 @@ class Node:
         match order:
             case m.CheckPath():
                 self._tasks.start_side(self._check(order))
-            case m.Examine():
-                self._tasks.start_side(self._examine(order))
+            case m.CheckHealth():
+                self._tasks.start_side(self._check_health(order))
             case m.Survey():
                 self._tasks.start_side(self._answer(order))
             case m.View() | m.ProfileView():
@@ -206,7 +206,7 @@ class Node:
     async def _check(self, check: m.CheckPath) -> None:
         self.connection.send(await echo.check(check))
 
-    async def _examine(self, order: m.Examine) -> None:
+    async def _check_health(self, order: m.CheckHealth) -> None:
         self.connection.send(await self.health.answer(order, self.group))
 
     async def _answer(self, survey: m.Survey) -> None:
@@ -217,7 +217,7 @@ class Node:
         self.connection.send(m.Answer(survey.id, ranks))
 
 
-def _identity(plan: Plan, second_port: int, examines: bool) -> m.Join:
+def _identity(plan: Plan, second_port: int, has_health_checks: bool) -> m.Join:
     topology, host = plan.topology, plan.host
     return m.Join(
         instance=os.urandom(12).hex(),
@@ -242,7 +242,7 @@ def _identity(plan: Plan, second_port: int, examines: bool) -> m.Join:
         timeouts=m.Timeouts.of(plan.settings),
         marks=topology.marks,
         command=commands.describe(plan),
-        examines=examines,
+        has_health_checks=has_health_checks,
         survives_eviction=plan.settings.survive_eviction,
         gpus=tuple(dict.fromkeys(gpu.uuid for gpu in host.gpus.own if gpu.uuid)),
         nccl_addr=interfaces.nccl_address(plan) if topology.nnodes_max > 1 else "",

@@ -72,7 +72,7 @@ class _Run:
                 await self._stop_after_breakdown(outcome)
             if self._connecting and not node.connection.server:
                 self._connecting.cancel()
-            node.health.examiner.close()
+            node.health.checker.close()
             await self._clear_workers()
             await self._see_members_off()
             await asyncio.wait([opening])
@@ -107,7 +107,7 @@ class _Run:
         self._tasks.start_vital(self._keep_time())
         self._tasks.start_side(self._folder.keep_whole())
         self._tasks.start_side(node.health.watch_memory())
-        node.health.examiner.watch()
+        node.health.checker.watch()
 
     async def _serve_stand_ins(self, sock: socket.socket) -> standin_socket.Listener:
         return standin_socket.Listener(sock, self._node.stand_in_arrived, self._node.cannot_take_stand_ins)

@@ -9,7 +9,7 @@ from ptlaunch.diagnosis.hardware import fabric
 from ptlaunch.diagnosis.hardware import memory as memory_rules
 from ptlaunch.doctor.check import Check
 from ptlaunch.doctor.master import try_master
-from ptlaunch.health.examiner import narrated
+from ptlaunch.health.checker import narrated
 from ptlaunch.health.site_checks import SiteCheck
 from ptlaunch.host import cgroups, network
 from ptlaunch.host import fabric as host_fabric

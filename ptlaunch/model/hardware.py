@@ -100,7 +100,7 @@ class MemoryUse:
 
 
 @dataclass(frozen=True)
-class Examination:
+class HealthResult:
     """What a node has found out about itself, before an attempt or after a failure."""
 
     fault: Outcome | None = None

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ptlaunch.model.claims import Claim
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.hardware import Examination, MemoryUse
+from ptlaunch.model.hardware import HealthResult, MemoryUse
 from ptlaunch.model.pace import NodeWindow, Profiles
 from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import AttemptRecord, Ending, Failure, JobView, Joined, RankView
@@ -170,8 +170,8 @@ class Join:
     timeouts: Timeouts | None = None
     marks: tuple[Claim, ...] = ()
     command: tuple[Word, ...] = ()
-    examines: bool = False
-    """It has GPUs or health checks, and can be sent `Examine`."""
+    has_health_checks: bool = False
+    """It has GPUs or health checks, and can be sent `CheckHealth`."""
     gpus: tuple[str, ...] = ()
     """By UUID."""
     nccl_addr: str = ""
@@ -182,15 +182,15 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Examine:
+class CheckHealth:
     id: str
     after_a_failure: bool = False
 
 
 @dataclass(frozen=True)
-class Examined:
+class HealthChecked:
     id: str
-    result: Examination
+    result: HealthResult
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ class Waiting:
     text: str = ""
     certain: bool = False
     spare: bool = False
-    is_examining: bool = False
+    awaits_health_checks: bool = False
     """All are there. The checks have limits of their own, so --join-timeout does not end this wait."""
 
 
@@ -383,7 +383,7 @@ class ProfileView:
 
 
 AboutPace = PaceNews | TakeProfile | ProfileView
-FromMember = Join | Report | PathChecked | Examined | Ask | Answer | Paced | AskTime | AskProfile | Profiled
+FromMember = Join | Report | PathChecked | HealthChecked | Ask | Answer | Paced | AskTime | AskProfile | Profiled
 FromLead = (
-    Welcome | Beat | Waiting | Notice | CheckPath | Examine | Start | Stop | Ended | Verdict | Survey | View
+    Welcome | Beat | Waiting | Notice | CheckPath | CheckHealth | Start | Stop | Ended | Verdict | Survey | View
 ) | AboutPace

@@ -11,7 +11,7 @@ from ptlaunch.diagnosis.failure import verdict
 from ptlaunch.model.claims import Claims
 from ptlaunch.model.events import Wait
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.hardware import Examination
+from ptlaunch.model.hardware import HealthResult
 from ptlaunch.model.plan import Topology
 from ptlaunch.model.ranks import Failure
 from ptlaunch.model.settings import Settings
@@ -85,10 +85,10 @@ class Node:
             *job.shape,
             job_history=m.JobHistory("run"),
             timeouts=timeouts,
-            examines=job.examines,
+            has_health_checks=job.has_health_checks,
             survives_eviction=settings.survive_eviction,
         )
-        self.examination, self.examined, self.has_shown_a_fault = Examination(), [], False
+        self.health_check, self.checked, self.has_shown_a_fault = HealthResult(), [], False
         self.member = Member(self.identity, shape, settings, lambda: NO_ANSWER, self.now)
         self.lead = self.connection = self.workers = self.outcome = self.signalled_at = None
         self.assignments, self.events, self.views, self.surveys, self.stops = [], [], [], [], []
@@ -121,7 +121,9 @@ class Node:
         self.later.append(handle)
 
     def break_gpu(self):
-        self.examination = Examination(Outcome(201, Finding("gpu-fault", f"{self.name} is faulty", "", host=self.name)))
+        self.health_check = HealthResult(
+            Outcome(201, Finding("gpu-fault", f"{self.name} is faulty", "", host=self.name))
+        )
 
     def exit(self):
         self.has_exited, self.workers = True, None
@@ -248,10 +250,10 @@ class Node:
                     self.outcome, self.finished_at = outcome, self.now
                 case m.CheckPath():
                     self.send(m.PathChecked(order.target))
-                case m.Examine():
-                    self.examined.append(order)
-                    self.has_shown_a_fault = self.examination.fault is not None
-                    answer = m.Examined(order.id, self.examination)
+                case m.CheckHealth():
+                    self.checked.append(order)
+                    self.has_shown_a_fault = self.health_check.fault is not None
+                    answer = m.HealthChecked(order.id, self.health_check)
                     self.later.append(lambda answer=answer: self.send(answer))
                 case m.Survey():
                     self.surveys.append(order)
@@ -266,8 +268,8 @@ class Node:
 
 
 class Job:
-    def __init__(self, dice, low, high, examines=False, **settings):
-        self.examines = examines
+    def __init__(self, dice, low, high, has_health_checks=False, **settings):
+        self.has_health_checks = has_health_checks
         self.dice, self.shape, self.settings = dice, (low, high), Settings(**settings)
         self.time, self.links, self.nodes = 0.0, itertools.count(1), []
         self.may_finish = False

@@ -39,7 +39,7 @@ def two_nodes(lab, simulated, gpus):
     def two_nodes(case, state, **env):
         machines, nodes = (gpus(), gpus()), []
         libraries = f"{simulated['LD_LIBRARY_PATH']}:{machines[0].variables['LD_LIBRARY_PATH']}"
-        # The state changes after the examination. With NVML, torch would need more of the driver than is simulated.
+        # The state changes after the health check. With NVML, torch would need more of the driver than is simulated.
         wait = "echo up; until test -e go; do sleep 0.1; done"
         command = ["sh", "-c", f'{wait}; LD_LIBRARY_PATH=$0 exec python "$@"', simulated["LD_LIBRARY_PATH"], JOB, case]
         for rank, (pod, machine) in enumerate(zip(lab.job_pods(2), machines, strict=True)):

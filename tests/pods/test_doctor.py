@@ -9,7 +9,7 @@ from tests.lab.processes import until
 STATIC = ("--nnodes=2", "--master-port=23456")
 
 
-def examined(pod, code):
+def checked(pod, code):
     """Doctor judges only processes that have gone idle, so it is asked until they have."""
     documents = []
 
@@ -41,14 +41,14 @@ def test_plain_torchrun_that_cannot_form(lab, script, address, rank, code, text)
     pod.run(
         "torchrun", *STATIC, f"--master-addr={address}", f"--node-rank={rank}", script("pass"), **pytorchjob(rank, 2)
     )
-    assert text in examined(pod, code)
+    assert text in checked(pod, code)
 
 
 def test_plain_python_behind_a_firewall(lab, script):
     master, worker = lab.job_pods(2)
     master.firewall("tcp dport 23456 drop")
     worker.run("python", script("pass", scripts.GROUP), **pytorchjob(1, 2))
-    assert "python (process 1) is waiting" in examined(worker, "master-unreachable")
+    assert "python (process 1) is waiting" in checked(worker, "master-unreachable")
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_plain_python_behind_a_firewall(lab, script):
 def test_plain_torchrun_with_a_stuck_rank(lab, script, body, code):
     pod, path = lab.pod("solo"), script("say('up')\n" + body, scripts.TORCH)
     pod.run("torchrun", "--nproc-per-node=2", path).says("^up", 2)
-    until(lambda: scripts.line_of(path, "sleep(600)") in examined(pod, code))
+    until(lambda: scripts.line_of(path, "sleep(600)") in checked(pod, code))
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def disturb(job):
 def harm(job):
     dice, node = job.dice, job.dice.choice(job.living)
     rank = int(node.name.removeprefix("host"))
-    if job.examines and dice.random() < 0.3:
+    if job.has_health_checks and dice.random() < 0.3:
         node.break_gpu()
     match dice.choice(["fail", "fail", "signal", "crash", "crash", "split", "freeze", "reset", "newcomer"]):
         case "fail" if node.workers and node.workers.state == "running":
@@ -109,7 +109,7 @@ def run_through_harm(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_a_healthy_job_is_never_harmed(seed):
     limits = {"hang_timeout": 10, "stall_report": 6, "join_timeout": 200}
-    job = formed(*SHAPES[seed % len(SHAPES)], seed, examines=seed % 2 == 1, **limits)
+    job = formed(*SHAPES[seed % len(SHAPES)], seed, has_health_checks=seed % 2 == 1, **limits)
     for _ in range(4):
         disturb(job)
         job.run(4)
@@ -398,7 +398,7 @@ def test_a_node_that_is_lost_while_saving_is_in_the_verdict():
 
 
 def test_a_spare_takes_a_faulty_nodes_place_unless_it_is_faulty_too():
-    job = formed(2, 3, examines=True)
+    job = formed(2, 3, has_health_checks=True)
     sick, sound = job.add(3), job.add(4)
     job.run(3)
     for node in (sick, job.nodes[1]):
@@ -411,7 +411,7 @@ def test_a_spare_takes_a_faulty_nodes_place_unless_it_is_faulty_too():
 
 @pytest.mark.parametrize(("restarts", "ended"), [(0, 3), (1, 1)])
 def test_a_fixed_job_waits_for_a_replacement_only_with_restarts_left(restarts, ended):
-    job = formed(examines=True, max_restarts=restarts)
+    job = formed(has_health_checks=True, max_restarts=restarts)
     job.nodes[1].break_gpu()
     fail(job.nodes[0])
     job.run(10)
@@ -419,22 +419,22 @@ def test_a_fixed_job_waits_for_a_replacement_only_with_restarts_left(restarts, e
     assert {node.outcome.cause.message for node in job.nodes if node.outcome} == {"host1 is faulty"}
 
 
-def test_a_node_is_examined_again_if_the_job_is_slow_to_form_again():
-    job = formed(examines=True, max_restarts=2)
+def test_a_node_is_checked_again_if_the_job_is_slow_to_form_again():
+    job = formed(has_health_checks=True, max_restarts=2)
     fail(job.nodes[0])
     job.run_until(lambda: all(len(node.assignments) == 2 for node in job.nodes))
-    assert [order.after_a_failure for order in job.nodes[1].examined] == [False, True]
+    assert [order.after_a_failure for order in job.nodes[1].checked] == [False, True]
     job.nodes[2].clearing_time = 20
     fail(job.nodes[0])
     job.run_until(lambda: len(job.nodes[1].assignments) == 3)
-    assert [order.after_a_failure for order in job.nodes[1].examined] == [False, True, True, False]
+    assert [order.after_a_failure for order in job.nodes[1].checked] == [False, True, True, False]
 
 
 def test_a_slow_health_check_may_outlast_the_join_timeout():
-    job = Job(random.Random(0), 2, 2, examines=True, **LIMITS)
+    job = Job(random.Random(0), 2, 2, has_health_checks=True, **LIMITS)
     slow = job.add(1)
     send, answers = slow.send, []
-    slow.send = lambda message: answers.append(message) if isinstance(message, m.Examined) else send(message)
+    slow.send = lambda message: answers.append(message) if isinstance(message, m.HealthChecked) else send(message)
     job.run(3 * LIMITS["join_timeout"])
     assert not codes(job) and not slow.assignments
     send(answers[0])

@@ -60,7 +60,7 @@ class Culprit:
 
 def with_errors(run: Run) -> list[Culprit]:
     """The errors that are causes and may have ended a process, in order."""
-    culprits = [_culprit(run, error) for error in run.errors if not _is_aftermath(run, error)]
+    culprits = [_culprit(run, error) for error in run.errors if not _is_a_consequence(run, error)]
     return [culprit for culprit in culprits if culprit.error and _is_a_cause(run, culprit.error)]
 
 
@@ -168,7 +168,7 @@ def _was_outlasted(run: Run, error: Error, failure: Exit) -> bool:
     )
 
 
-def _is_aftermath(run: Run, error: Error) -> bool:
+def _is_a_consequence(run: Run, error: Error) -> bool:
     """Whether the process was already being ended: by a signal, by its watchdog, or after an error of its own."""
     line = error.at.line
     if _follows_a_stop(Culprit(run, error)):

@@ -13,7 +13,7 @@ from ptlaunch.model.finding import NODE_FAULTS
 
 _QUICKEST_RESTART = 60
 _LONGEST_GRACE = 300
-_LONGEST_AFTERMATH = 2400
+_LONGEST_CONSEQUENCE = 2400
 """Seconds for which other nodes may go on failing because of one failure: gloo's time-out, and then some."""
 _REMARKS_AFTER_A_DEATH = 12
 
@@ -92,7 +92,7 @@ def _are_of_two_runs(earlier: Ending, later: Ending, log: Log) -> bool:
         return True
     gap = None if earlier.at.time is None or later.at.time is None else later.at.time - earlier.at.time
     has_trained = later.at.steps - earlier.at.steps >= STEPS_OF_A_RUN
-    if gap is not None and gap > _LONGEST_AFTERMATH:  # without training, it hung until it was stopped
+    if gap is not None and gap > _LONGEST_CONSEQUENCE:  # without training, it hung until it was stopped
         return has_trained or not isinstance(later, Stop | SlurmEnd)
     if (gap is not None and gap < 0) or _shows_symptoms(log, earlier.at.line, later.at.line):
         return False

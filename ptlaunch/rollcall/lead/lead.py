@@ -14,7 +14,7 @@ from ptlaunch.model.ranks import AttemptRecord, Ending, RankView
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import join_timeout, restarts
 from ptlaunch.rollcall import messages as m
-from ptlaunch.rollcall.lead import commands, examinations, forming, overview, roster, surveys
+from ptlaunch.rollcall.lead import commands, forming, health_checks, overview, roster, surveys
 from ptlaunch.rollcall.lead.attempt import Attempt
 from ptlaunch.rollcall.lead.membership import Membership
 from ptlaunch.rollcall.lead.network_check import NetworkCheck
@@ -52,7 +52,7 @@ class Lead:
         self.membership = Membership(own, topology, settings, self.outbox, now)
         self._now = self._forming_since = self._not_before = self._next_picture = now
         self._network = NetworkCheck()
-        self._examinations = examinations.Examinations(self.outbox, own.instance)
+        self._health_checks = health_checks.HealthChecks(self.outbox, own.instance)
         self._surveys = surveys.Surveys(self.outbox)
         self._view = SharedView(self._survey, self._show, lambda: self._now)
         self._profiling = Profiling(self.outbox)
@@ -76,8 +76,8 @@ class Lead:
             return False
         if isinstance(message, m.PathChecked):
             self._take_check(member, message)
-        elif isinstance(message, m.Examined):
-            self._examinations.record(member, message, now)
+        elif isinstance(message, m.HealthChecked):
+            self._health_checks.record(member, message, now)
         elif isinstance(message, m.Answer):
             self._surveys.record(member, message)
         elif isinstance(message, m.Ask):
@@ -98,7 +98,7 @@ class Lead:
         if attempt := job.attempt:
             attempt.tick(now)
             if ending := attempt.ending(now):
-                if self._awaits_examinations(attempt, ending[0]):
+                if self._awaits_health_checks(attempt, ending[0]):
                     return
                 self._leave_attempt_behind()
                 self._conclude(attempt, *ending)
@@ -145,7 +145,7 @@ class Lead:
             return
         hindrance = self._too_few(chosen)
         if hindrance:
-            self._examinations.end_round()
+            self._health_checks.end_round()
         elif now < self._not_before or self._may_yet_grow(chosen):
             return
         else:
@@ -158,7 +158,7 @@ class Lead:
             hindrance = m.Waiting(port, certain=True)
         self._reason = hindrance.reason
         waited = now - self._forming_since
-        is_overdue = waited >= self._settings.join_timeout and not hindrance.is_examining
+        is_overdue = waited >= self._settings.join_timeout and not hindrance.awaits_health_checks
         if is_overdue and (self._reason or waited > _LEAST_PATIENCE):
             job.decide(join_timeout.timed_out(self._reason, self._settings.join_timeout, job.job_history.attempts))
         elif now >= self._next_picture:
@@ -183,20 +183,20 @@ class Lead:
     def _not_ready(self, chosen: Sequence[MemberRecord]) -> m.Waiting | None:
         if not _are_idle(chosen):
             return m.Waiting(text="waiting for the workers of the last attempt to end")
-        awaited = self._examinations.awaited(chosen, self._now)
+        awaited = self._health_checks.awaited(chosen, self._now)
         if not self._paths_pass(chosen) and (self._network.fault or not awaited):
             fault = self._network.fault
             return m.Waiting(fault, "testing the network between the nodes", certain=fault is not None)
         if awaited:
             labels = phrases.listing([member.label for member in awaited[: phrases.MOST_NAMED]], len(awaited))
-            return m.Waiting(text=f"waiting for the GPUs and health checks of {labels}", is_examining=True)
+            return m.Waiting(text=f"waiting for the GPUs and health checks of {labels}", awaits_health_checks=True)
         return None
 
     def _turn_away_the_faulty(self, members: Sequence[MemberRecord]) -> bool:
         """False if there are none."""
         job = self.membership
-        faults = examinations.faulty_before(members, job.present, job.job_history.attempts)
-        faults |= {member: fault for member in members if (fault := self._examinations.fault_of(member))}
+        faults = health_checks.faulty_before(members, job.present, job.job_history.attempts)
+        faults |= {member: fault for member in members if (fault := self._health_checks.fault_of(member))}
         for member, fault in faults.items():
             if not job.verdict:
                 job.found_faulty(member, fault)
@@ -248,9 +248,9 @@ class Lead:
         resizable, survey = self._topology.resizable, self._survey_attempt
         self._network.clear()
         self._view.forget()
-        for unlike in self._examinations.unlike_ports(chosen):
+        for unlike in self._health_checks.unlike_ports(chosen):
             job.warn(unlike)
-        self._examinations.forget()
+        self._health_checks.forget()
         job.begin(Attempt(number, starts, settings, resizable, self._judge, self.outbox, survey, self._now))
         if settings.pace_window:
             self._pace = PaceWatch(number, chosen, settings, self.outbox, self._profiling)
@@ -275,33 +275,33 @@ class Lead:
         if (
             attempt.undisturbed
             and (len(ready) == room or forming.settled(idle, self._now, awaits_imports=True))
-            and not self._examinations.awaited(ready, self._now)
+            and not self._health_checks.awaited(ready, self._now)
             and self._paths_pass([*attempt.members, *ready], frozenset(attempt.members))
         ):
             attempt.make_room(f"{phrases.listing([member.host for member in ready])} joined")
 
     # Ending
 
-    def _awaits_examinations(self, attempt: Attempt, record: AttemptRecord) -> bool:
+    def _awaits_health_checks(self, attempt: Attempt, record: AttemptRecord) -> bool:
         """A node that was told to stop has no time for one."""
         if record.ended != "failed" or attempt.has_leavers:
             return False
-        return bool(self._examinations.awaited(attempt.members, self._now, after_a_failure=True))
+        return bool(self._health_checks.awaited(attempt.members, self._now, after_a_failure=True))
 
     def _leave_attempt_behind(self) -> None:
         self._forming_since = self._now
         self._network.clear()
         self._view.forget()
-        self._examinations.end_round()
+        self._health_checks.end_round()
 
     def _conclude(self, attempt: Attempt, record: AttemptRecord, outcome: Outcome) -> None:
         if record.ended == "succeeded" and (apart := roster.not_distributed(attempt.members)):
             self.membership.warn(apart)
-        faulty = self._examinations.faulty_in(attempt)
+        faulty = self._health_checks.faulty_in(attempt)
         if record.ended == "failed":
-            outcome = self._examinations.revise(outcome, attempt).with_unsaved(attempt.cut_short)
+            outcome = self._health_checks.revise(outcome, attempt).with_unsaved(attempt.cut_short)
             ended: Ending = "node-lost" if faulty and self._topology.resizable else "failed"
-            record = replace(record, ended=ended, cause=outcome.cause, faulty_gpus=self._examinations.gpus_of(faulty))
+            record = replace(record, ended=ended, cause=outcome.cause, faulty_gpus=self._health_checks.gpus_of(faulty))
         budget, used = self._settings.max_restarts, self.membership.job_history.restarts
         next_step = restarts.decide(
             record.ended,

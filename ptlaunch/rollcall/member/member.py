@@ -55,7 +55,7 @@ class Member:
         self._own_assignment: Assignment | None = None
         self._signal: int | None = None
         self._leave_by = math.inf
-        self._is_being_examined = False
+        self._awaits_health_checks = False
         self._is_importing = False
         self._warnings: tuple[Finding, ...] = ()
         self._memory_use: MemoryUse | None = None
@@ -141,7 +141,15 @@ class Member:
                 self._attempt_ended(message)
             case m.Verdict():
                 self._judged(message.outcome)
-            case m.CheckPath() | m.Examine() | m.Survey() | m.View() | m.PaceNews() | m.TakeProfile() | m.ProfileView():
+            case (
+                m.CheckPath()
+                | m.CheckHealth()
+                | m.Survey()
+                | m.View()
+                | m.PaceNews()
+                | m.TakeProfile()
+                | m.ProfileView()
+            ):
                 self.orders.append(message)
 
     def _welcomed(self, welcome: m.Welcome) -> None:
@@ -162,7 +170,7 @@ class Member:
     def _kept_waiting(self, waiting: m.Waiting) -> None:
         if self.state not in _WAITING_TO_FORM or not (waiting.reason or waiting.text):
             return
-        self._is_being_examined = waiting.is_examining
+        self._awaits_health_checks = waiting.awaits_health_checks
         self._move(Trigger.MADE_SPARE if waiting.spare else Trigger.NO_LONGER_SPARE)
         if waiting.reason:
             self._wait_to_form(Wait.because_of(waiting.reason, waiting.certain))
@@ -185,7 +193,7 @@ class Member:
         self._attempt = OwnAttempt(replace(start, assignment=assignment), self._now, workers)
         self.obstacle = None
         self.job_is_stalled = False
-        self._is_being_examined = False
+        self._awaits_health_checks = False
         if self.lead and self.lead.job_history.lead != self.job_history.lead:
             self.job_history = self.lead.job_history
         is_as_planned = assignment.nnodes == 1 and assignment.attempt == 0 and not self._topology.resizable
@@ -320,7 +328,7 @@ class Member:
         if self.state is State.CLEARING:
             return bool(self._report().unkillable) and min(waited, self.contact.silence(self._now)) >= limit
         if self.contact.link is Link.REMOTE:
-            limit += math.inf if self._is_being_examined else VERDICT_WAIT
+            limit += math.inf if self._awaits_health_checks else VERDICT_WAIT
         return self.state is State.JOINING and waited >= limit
 
     def _watch_lead_of_attempt(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ptlaunch.model.events import Event, Wait
 from ptlaunch.model.finding import Outcome
 from ptlaunch.model.plan import Assignment
-from ptlaunch.rollcall.messages import AboutPace, CheckPath, Examine, FromMember, Report, Survey, View
+from ptlaunch.rollcall.messages import AboutPace, CheckHealth, CheckPath, FromMember, Report, Survey, View
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Finish:
     outcome: Outcome
 
 
-SideWork = CheckPath | Examine | Survey | View | AboutPace
+SideWork = CheckPath | CheckHealth | Survey | View | AboutPace
 """Messages that change no state, and are passed on as they came."""
 Order = (
     StartWorkers | StopWorkers | ClearWorkers | TellLead | Redial | CheckLeadsPort | Emit | Narrate | Finish | SideWork

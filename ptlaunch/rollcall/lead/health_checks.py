@@ -1,4 +1,4 @@
-"""Has each node examine itself before an attempt and after a failure, and draws the conclusions for the job."""
+"""Has each node check itself before an attempt and after a failure, and draws the conclusions for the job."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,30 +7,30 @@ from dataclasses import dataclass, replace
 from ptlaunch.diagnosis.hardware import fabric
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.hardware import Examination
+from ptlaunch.model.hardware import HealthResult
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.rollcall.lead.attempt import Attempt
 from ptlaunch.rollcall.lead.outbox import Outbox
 from ptlaunch.rollcall.lead.roster import MemberRecord
-from ptlaunch.rollcall.messages import Examine, Examined
+from ptlaunch.rollcall.messages import CheckHealth, HealthChecked
 
 _FRESH = 10.0
-"""An answer this much older than a round still counts in it, so a restart costs one examination and not two."""
+"""An answer this much older than a round still counts in it, so a restart costs one health check and not two."""
 _MOST_NAMED = 3
 _MOST_GPUS = 32
-_NOTHING = Examination()
+_NOTHING = HealthResult()
 
 
 @dataclass
 class _Question:
-    order: Examine
+    order: CheckHealth
     link: int | None = None
     """Over which it was last sent."""
-    answer: Examination | None = None
+    answer: HealthResult | None = None
     answered_at: float = 0.0
 
 
-class Examinations:
+class HealthChecks:
     def __init__(self, outbox: Outbox, lead_instance: str) -> None:
         self._outbox = outbox
         self._ids = (f"{lead_instance}-{number}" for number in itertools.count())
@@ -52,10 +52,10 @@ class Examinations:
             self._questions = {x: asked for x, asked in self._questions.items() if _still_counts(asked, now)}
         awaited = []
         for member in members:
-            if not member.join.examines or member.lost:
+            if not member.join.has_health_checks or member.lost:
                 continue
             if member not in self._questions:
-                self._questions[member] = _Question(Examine(next(self._ids), after_a_failure))
+                self._questions[member] = _Question(CheckHealth(next(self._ids), after_a_failure))
             question = self._questions[member]
             if question.answer is None:
                 awaited.append(member)
@@ -64,13 +64,13 @@ class Examinations:
                     self._outbox.tell([member], question.order)
         return awaited
 
-    def record(self, member: MemberRecord, examined: Examined, now: float) -> None:
+    def record(self, member: MemberRecord, checked: HealthChecked, now: float) -> None:
         question = self._questions.get(member)
-        if question and question.order.id == examined.id:
-            question.answer = examined.result
+        if question and question.order.id == checked.id:
+            question.answer = checked.result
             question.answered_at = now
 
-    def of(self, member: MemberRecord) -> Examination:
+    def of(self, member: MemberRecord) -> HealthResult:
         question = self._questions.get(member)
         return question.answer if question and question.answer else _NOTHING
 
@@ -80,7 +80,7 @@ class Examinations:
         return None if found.may_stay else _placed(found.fault, member)
 
     def faulty_in(self, attempt: Attempt) -> dict[MemberRecord, Outcome]:
-        """By their workers' errors, or by their examinations."""
+        """By their workers' errors, or by their health checks."""
         met = {member: fault for member, fault in attempt.node_faults().items() if not self.of(member).may_stay}
         return met | {member: fault for member in attempt.members if (fault := self.fault_of(member))}
 
@@ -88,7 +88,7 @@ class Examinations:
         return tuple(uuid for member in faulty for uuid in self.of(member).faulty_gpus)[:_MOST_GPUS]
 
     def unlike_ports(self, members: Sequence[MemberRecord]) -> list[Finding]:
-        nodes = [(member.host, self.of(member).ports) for member in members if member.join.examines]
+        nodes = [(member.host, self.of(member).ports) for member in members if member.join.has_health_checks]
         return list(itertools.islice(fabric.among_peers(nodes), _MOST_NAMED))
 
     def revise(self, outcome: Outcome, attempt: Attempt) -> Outcome:

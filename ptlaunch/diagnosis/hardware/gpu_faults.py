@@ -8,7 +8,7 @@ from ptlaunch.diagnosis.hardware import gpu_health
 from ptlaunch.diagnosis.hardware.gpu_health import Kind, Sign
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.hardware import Examination, Gpu
+from ptlaunch.model.hardware import Gpu, HealthResult
 from ptlaunch.model.ranks import SAMPLING_LAG, Failure
 
 _MOST_REMARKS = 3
@@ -16,7 +16,7 @@ _OUTLIVED = 2 * SAMPLING_LAG
 
 
 @dataclass(frozen=True)
-class Aftermath:
+class FailedAttempt:
     """Of a failed attempt, on one node."""
 
     failures: Sequence[Failure] = ()
@@ -30,9 +30,9 @@ class Aftermath:
         return self.communicated_at <= xid_at + _OUTLIVED or any(f.outcome.is_a_node_fault for f in self.failures)
 
 
-def of_gpus(signs: Sequence[Sign], aftermath: Aftermath, host: str) -> Examination:
-    gpu_of = aftermath.gpu_of
-    causes = [failure.outcome.cause for failure in aftermath.failures if failure.outcome.cause]
+def of_gpus(signs: Sequence[Sign], failed_attempt: FailedAttempt, host: str) -> HealthResult:
+    gpu_of = failed_attempt.gpu_of
+    causes = [failure.outcome.cause for failure in failed_attempt.failures if failure.outcome.cause]
     met = next((cause for cause in causes if cause.code == "gpu-fault"), None)
     contained = [sign for sign in signs if sign.kind is Kind.CONTAINED]
     faulty = [sign for sign in signs if sign.kind is Kind.FAULTY and not _is_part_of(sign, contained)]
@@ -42,12 +42,12 @@ def of_gpus(signs: Sequence[Sign], aftermath: Aftermath, host: str) -> Examinati
         finding = replace(finding, rank=met.rank if met else user)
         if met:
             finding = finding.adding(met.message, *met.evidence)
-        return Examination(Outcome(exits.FAULTY_NODE, finding), not faulty, _uuids([sign.gpu for sign in faulty]))
+        return HealthResult(Outcome(exits.FAULTY_NODE, finding), not faulty, _uuids([sign.gpu for sign in faulty]))
     if met and met.rank is not None and met.rank in gpu_of:
         gpu = gpu_of[met.rank]
         finding = met.adding(f"going by its local rank it used {gpu.label}, in which NVML finds no fault")
-        return Examination(Outcome(exits.FAULTY_NODE, finding), faulty_gpus=_uuids([gpu]))
-    return Examination(remarks=_remarks(signs, host))
+        return HealthResult(Outcome(exits.FAULTY_NODE, finding), faulty_gpus=_uuids([gpu]))
+    return HealthResult(remarks=_remarks(signs, host))
 
 
 def _is_part_of(sign: Sign, contained: Sequence[Sign]) -> bool:

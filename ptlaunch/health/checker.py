@@ -1,4 +1,4 @@
-"""Examines this node before each attempt and after each failure, and listens for Xids in between."""
+"""Checks this node before each attempt and after each failure, and listens for Xids in between."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from ptlaunch.diagnosis.hardware import examinations, fabric, gpu_health
-from ptlaunch.diagnosis.hardware.examinations import Aftermath
+from ptlaunch.diagnosis.hardware import fabric, gpu_faults, gpu_health
+from ptlaunch.diagnosis.hardware.gpu_faults import FailedAttempt
 from ptlaunch.diagnosis.hardware.gpu_health import Kind, Sign
 from ptlaunch.health import at_the_start
 from ptlaunch.health.site_checks import SiteCheck
@@ -16,7 +16,7 @@ from ptlaunch.host import gpus
 from ptlaunch.model import exits
 from ptlaunch.model.events import Awaited, Events, Wait
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.hardware import Examination, Port, Xid
+from ptlaunch.model.hardware import HealthResult, Port, Xid
 from ptlaunch.model.host import DriverTrouble, Gpus
 from ptlaunch.model.plan import Plan
 from ptlaunch.report.narrator import Narrator
@@ -30,7 +30,7 @@ _SLOWEST_SYSFS = 5.0
 _SURE_TROUBLES = (DriverTrouble.BROKEN, DriverTrouble.ABSENT)
 
 
-class Examiner:
+class HealthChecker:
     def __init__(self, plan: Plan, events: Events, warn: Callable[[Finding], None]) -> None:
         settings, self._host = plan.settings, plan.host.hostname
         self._plan = plan
@@ -47,10 +47,10 @@ class Examiner:
         self._ports: tuple[Port, ...] = ()
         self._watcher = XidWatcher(self._xid_came)
         self._xids: dict[Xid, float] = {}
-        """Since the last examination, and when each last came."""
+        """Since the last health check, and when each last came."""
         self._rereading: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
-        self._faulty: Examination | None = None
+        self._faulty: HealthResult | None = None
         """A node stays faulty, even if the lead that asked is lost before it can act."""
 
     @property
@@ -66,35 +66,35 @@ class Examiner:
         for check in self._checks:
             check.close()
 
-    async def before_an_attempt(self) -> Examination:
-        return await self._examine(None)
+    async def before_an_attempt(self) -> HealthResult:
+        return await self._check_health(None)
 
-    async def after_a_failure(self, aftermath: Aftermath) -> Examination:
-        return await self._examine(aftermath)
+    async def after_a_failure(self, failed_attempt: FailedAttempt) -> HealthResult:
+        return await self._check_health(failed_attempt)
 
-    async def _examine(self, aftermath: Aftermath | None) -> Examination:
+    async def _check_health(self, failed_attempt: FailedAttempt | None) -> HealthResult:
         async with self._turn:
             if self._faulty:
                 return self._faulty
-            found = await self._examine_gpus(aftermath)
+            found = await self._check_gpus(failed_attempt)
             if (not found.fault or found.may_stay) and (failed := await self._run_checks()):
-                found = Examination(Outcome(exits.FAULTY_NODE, failed))
+                found = HealthResult(Outcome(exits.FAULTY_NODE, failed))
             if found.fault and not found.may_stay:
                 self._faulty = found
             earlier, self._ports = self._ports, await self._read_ports()
             self._narrator.follow(None)
-        broken_link = fabric.broken_link(earlier, self._ports, self._host) if aftermath else None
+        broken_link = fabric.broken_link(earlier, self._ports, self._host) if failed_attempt else None
         return replace(found, broken_link=broken_link, ports=self._ports)
 
     # The GPUs
 
-    async def _examine_gpus(self, aftermath: Aftermath | None) -> Examination:
+    async def _check_gpus(self, failed_attempt: FailedAttempt | None) -> HealthResult:
         if not self._plan.host.gpus.visible:
-            return Examination()
-        has_failed, before = aftermath is not None, self._gpus
+            return HealthResult()
+        has_failed, before = failed_attempt is not None, self._gpus
         is_fresh = not has_failed and self._clock() < self._fresh_until
         now = before if is_fresh else await narrated(self._narrator, Wait(Awaited.GPU_DRIVER), self._survey)
-        signs = list(self._take_xids(aftermath))
+        signs = list(self._take_xids(failed_attempt))
         if not now.error:
             self._gpus = now = gpu_health.with_known_uuids(now, before)
             signs += gpu_health.standing(now, at_the_start.has_several_ranks(self._plan))
@@ -102,19 +102,21 @@ class Examiner:
         for sign in signs:
             if sign.kind is Kind.WARNING:
                 self._warn(gpu_health.warning(sign, self._host))
-        found = examinations.of_gpus(signs, aftermath or Aftermath(), self._host)
+        found = gpu_faults.of_gpus(signs, failed_attempt or FailedAttempt(), self._host)
         if now.error and now.trouble in _SURE_TROUBLES and (not found.fault or found.may_stay):
-            return Examination(examinations.driver_fault(now.error, self._host))
+            return HealthResult(gpu_faults.driver_fault(now.error, self._host))
         return found
 
     def _survey(self) -> Gpus:
         mask = self._plan.environment.get("CUDA_VISIBLE_DEVICES")
         return gpus.count(mask, self._plan.settings.gpu_timeout, lambda _: None)
 
-    def _take_xids(self, aftermath: Aftermath | None) -> Iterator[Sign]:
+    def _take_xids(self, failed_attempt: FailedAttempt | None) -> Iterator[Sign]:
         xids, self._xids = self._xids, {}
         for xid, came_at in xids.items():
-            if sign := self._sign_of(xid, has_failed=aftermath is not None and aftermath.may_follow_from(came_at)):
+            if sign := self._sign_of(
+                xid, has_failed=failed_attempt is not None and failed_attempt.may_follow_from(came_at)
+            ):
                 yield sign
 
     def _sign_of(self, xid: Xid, has_failed: bool) -> Sign | None:
