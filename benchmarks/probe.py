@@ -11,7 +11,7 @@ from benchmarks import harness
 from ptlaunch.probe import readings
 from tests.lab import probes
 
-EACH_SECOND = (readings.PULSE, *[readings.GLANCE] * 3)
+EACH_SECOND = (readings.PULSE, *[readings.STACK_SAMPLE] * 3)
 TIMES_AS_OFTEN = 25
 WINDOW = 0.4
 
@@ -22,7 +22,7 @@ def window(lines, asking):
         if asking:
             for line in lines:
                 reading = line.ask(question)
-                assert reading.get("glance", reading)["counts"]
+                assert reading.get("stack_sample", reading)["counts"]
         time.sleep(1 / TIMES_AS_OFTEN / len(EACH_SECOND))
     return since, time.monotonic()
 

@@ -1,13 +1,13 @@
-"""Glances at this node's ranks a few times a second, at the job's common moments, and sends the lead each window."""
+"""Samples this node's ranks a few times a second, at the job's common moments, and sends the lead each window."""
 
 import asyncio
 import random
 from collections import defaultdict
 from collections.abc import Callable
 
-from ptlaunch.diagnosis.slow import glances
+from ptlaunch.diagnosis.slow import stack_samples
 from ptlaunch.host import cgroups, processes
-from ptlaunch.model.pace import SLOTS_IN_A_WINDOW, NodeWindow, RankWindow, Seen
+from ptlaunch.model.pace import SLOTS_IN_A_WINDOW, NodeWindow, RankWindow, StackSample
 from ptlaunch.rollcall.member.common_time import CommonTime
 from ptlaunch.rollcall.messages import AskTime, Paced, PaceNews
 from ptlaunch.workers.group import WorkerGroup
@@ -25,7 +25,7 @@ _SENDING_SLOTS = range(2, SLOTS_IN_A_WINDOW // 3)
 class _Window:
     def __init__(self, number: int) -> None:
         self.number = number
-        self.seen: dict[Rank, list[Seen]] = defaultdict(list)
+        self.seen: dict[Rank, list[StackSample]] = defaultdict(list)
         self.lateness = 0.0
         """Of all its slots together."""
 
@@ -55,9 +55,9 @@ class Pacing:
             rank.own_gpu_share = news.own_gpu_share
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_common_time(), self._keep_glancing())
+        await asyncio.gather(self._keep_common_time(), self._keep_sampling())
 
-    async def _keep_glancing(self) -> None:
+    async def _keep_sampling(self) -> None:
         slot = self._time.slot_after(self._clock())
         while True:
             delay = self._time.moment_of(slot) - self._clock()
@@ -67,19 +67,19 @@ class Pacing:
             await asyncio.sleep(delay)
             if self._is_stopped:
                 return
-            self._glance(slot)
+            self._sample_stack(slot)
             is_due = slot % SLOTS_IN_A_WINDOW == self._sending_slot and self._round_trips > 0
             if is_due and (summary := self._summary(self._previous)):
                 self._tell_lead(Paced(summary))
             slot += 1
 
-    def _glance(self, slot: int) -> None:
+    def _sample_stack(self, slot: int) -> None:
         if slot // SLOTS_IN_A_WINDOW != self._current.number:
             self._previous, self._current = self._current, _Window(slot // SLOTS_IN_A_WINDOW)
         self._current.lateness += abs(self._clock() - self._time.moment_of(slot))
         for rank in self._group.ranks.all():
             if rank.probe and rank.sample.trains and not rank.leaving:
-                rank.probe.glancer.glance(_taker(rank, self._current.seen[rank]))
+                rank.probe.sampler.stack_sample(_taker(rank, self._current.seen[rank]))
 
     async def _keep_common_time(self) -> None:
         """At moments of its own, so that the lead is not busy with the other nodes."""
@@ -98,14 +98,14 @@ class Pacing:
         return NodeWindow(self._group.assignment.attempt, window.number, ranks, error, self._memory.read())
 
 
-def _taker(rank: Rank, of_the_window: list[Seen]) -> Callable[[Seen], None]:
-    def take(seen: Seen) -> None:
+def _taker(rank: Rank, of_the_window: list[StackSample]) -> Callable[[StackSample], None]:
+    def take(seen: StackSample) -> None:
         of_the_window.append(seen)
         rank.lately.append(seen)
 
     return take
 
 
-def _of_rank(rank: Rank, seen: list[Seen]) -> RankWindow:
+def _of_rank(rank: Rank, seen: list[StackSample]) -> RankWindow:
     usage = processes.usage(rank.python_pid or rank.pid)
-    return glances.window(rank.rank, rank.sample.groups, seen, usage[1] if usage else None)
+    return stack_samples.window(rank.rank, rank.sample.groups, seen, usage[1] if usage else None)

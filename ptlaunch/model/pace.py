@@ -10,14 +10,14 @@ Activity = Literal["working", "waiting", "loading"]
 """With NCCL, `waiting` is for the GPU, and so for its own kernels as well as for other ranks."""
 LONGEST_PROFILE = 600.0
 SLOTS_IN_A_WINDOW = 30
-GLANCES_OF_A_PACE = 3 * SLOTS_IN_A_WINDOW
+SAMPLES_OF_A_PACE = 3 * SLOTS_IN_A_WINDOW
 WINDOWS_IN_A_REPORT = 6
 """--slow-report is this many windows long."""
 
 
 @dataclass(frozen=True)
-class Seen:
-    """One glance at a main thread. It never leaves its node."""
+class StackSample:
+    """One sample of a main thread. It never leaves its node."""
 
     time: float
     counts: tuple[int, ...] = ()

@@ -93,7 +93,7 @@ class Look:
 
 
 @dataclass(frozen=True)
-class Glance:
+class RawStackSample:
     counts: tuple[int | None, ...] = ()
     stack: tuple[str, ...] = ()
     """Each frame as `LINE FUNCTION in FILE`. It is empty where frames cannot be read safely."""
@@ -112,7 +112,7 @@ class Reading:
     main_cpu: float | None = None
     takes_signal: bool = False
     look: Look | None = None
-    glance: Glance | None = None
+    stack_sample: RawStackSample | None = None
     only_stacks: bool = False
     """It has no counters: none were asked for, the script is exiting, or the probe failed to read them."""
 

@@ -23,10 +23,10 @@ NCCL_ENTRIES = 8
 """Also NCCL's unfinished operations."""
 WITHOUT_TORCH = 16
 """Nothing but the threads. A loader's worker has only a fork's copy of its rank's groups, locks and all."""
-GLANCE = 64
+STACK_SAMPLE = 64
 """Only the counters and the main thread's stack. With CLOSELY, also whether its last operation was a transfer."""
 _LONGEST_CODE = 2**15
-"""In bytes. Generated code can be longer, and would take too long to read for a glance."""
+"""In bytes. Generated code can be longer, and would take too long to read for a sample."""
 
 
 class Reader:
@@ -37,8 +37,8 @@ class Reader:
         self._unfinished: dict[int, tuple[object, list[dict[str, Any]]]] = {}
 
     def answer(self, question: int) -> dict[str, Any]:
-        if question & GLANCE:
-            return {"only_stacks": True, "glance": self._glance(question)}
+        if question & STACK_SAMPLE:
+            return {"only_stacks": True, "stack_sample": self._sample_stack(question)}
         if question & WITHOUT_TORCH:
             return {"only_stacks": True, "look": self._look(THREADS) if question & THREADS else None}
         reading = self.pulse()
@@ -63,19 +63,19 @@ class Reader:
         self._last_counts = counts
         return reading
 
-    def _glance(self, question: int) -> dict[str, Any]:
-        glance: dict[str, Any] = {}
+    def _sample_stack(self, question: int) -> dict[str, Any]:
+        stack_sample: dict[str, Any] = {}
         if not question & WITHOUT_TORCH:
-            glance["counts"] = groups.counts()
+            stack_sample["counts"] = groups.counts()
         with contextlib.suppress(frames.Unsafe):
             stack = frames.stacks(self._main).get(self._main, [])
-            glance["stack"] = stacks.describe_briefly(stack)
-            if stack and glance.get("counts") and len(stack[0].code.co_code) <= _LONGEST_CODE:
-                glance["callee"] = stacks.callee(stack[0])
-        if question & CLOSELY and glance.get("counts"):
+            stack_sample["stack"] = stacks.describe_briefly(stack)
+            if stack and stack_sample.get("counts") and len(stack[0].code.co_code) <= _LONGEST_CODE:
+                stack_sample["callee"] = stacks.callee(stack[0])
+        if question & CLOSELY and stack_sample.get("counts"):
             with contextlib.suppress(Exception):  # the recorder's format is torch's own
-                glance["queued_a_transfer"] = _queued_a_transfer()
-        return glance
+                stack_sample["queued_a_transfer"] = _queued_a_transfer()
+        return stack_sample
 
     def last_look(self, error: BaseException | None) -> dict[str, Any]:
         """A reading for a script that is ending, with the exception's traceback as its stack."""

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from ptlaunch.model.pace import GLANCES_OF_A_PACE
+from ptlaunch.model.pace import SAMPLES_OF_A_PACE
 from ptlaunch.model.ranks import Pace, RankView
 
 _LEAST_DIFFERENCE = 0.1
@@ -37,4 +37,4 @@ def _distance(pace: Pace, usual: Pace) -> float:
 
 
 def _leeway(share: float) -> float:
-    return max(_LEAST_DIFFERENCE, _SIGMAS * math.sqrt(max(0.0, share * (1 - share)) / GLANCES_OF_A_PACE))
+    return max(_LEAST_DIFFERENCE, _SIGMAS * math.sqrt(max(0.0, share * (1 - share)) / SAMPLES_OF_A_PACE))

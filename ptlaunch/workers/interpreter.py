@@ -17,7 +17,7 @@ from ptlaunch.model.readings import Hello, Look, Reading, Update, World
 from ptlaunch.probe import readings as questions
 from ptlaunch.probe.descriptors import STACK_SIGNAL
 from ptlaunch.supervisor.children import send_signal
-from ptlaunch.workers.watching.glancer import Glancer
+from ptlaunch.workers.watching.sampler import StackSampler
 
 _HALF_OF_ANSWER_TIME = 0.5
 _DUMP_TIMEOUT = 0.5
@@ -47,7 +47,7 @@ class Interpreter:
         self.connected = True
         self.probe_thread: int | None = None
         self.progress = Progress(self._clock())
-        self.glancer = Glancer(self.pid, self.progress, self._ask_if_it_can)
+        self.sampler = StackSampler(self.pid, self.progress, self._ask_if_it_can)
         self.has_torch = False
         self.world: World | None = None
         self.joining: InitCall | None = None
@@ -65,7 +65,7 @@ class Interpreter:
         return self._clock() - self._heard_at if self._unanswered else 0.0
 
     def poll(self) -> None:
-        if all(answer is self.glancer.question for answer in self._unanswered):
+        if all(answer is self.sampler.question for answer in self._unanswered):
             self.ask(questions.PULSE)
 
     def take(self, update: Update) -> None:

@@ -79,7 +79,7 @@ class Probes:
                 listener.connected(worker, python)
                 while True:
                     update = codec.load(Update, codec.parse(await line.read_line(_MOST_BYTES)))
-                    if update.reading and update.reading.glance:  # it is only for whoever asked
+                    if update.reading and update.reading.stack_sample:  # it is only for whoever asked
                         python.take(update)
                     else:
                         listener.take(worker, python, update)

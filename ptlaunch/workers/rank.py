@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from ptlaunch.diagnosis import dumps
 from ptlaunch.diagnosis.failure.last_words import LastWords
-from ptlaunch.diagnosis.slow import glances
+from ptlaunch.diagnosis.slow import stack_samples
 from ptlaunch.diagnosis.stall.progress import Progress
 from ptlaunch.diagnosis.stall.work import Rest
 from ptlaunch.model import exits
-from ptlaunch.model.pace import GLANCES_OF_A_PACE, Seen
+from ptlaunch.model.pace import SAMPLES_OF_A_PACE, StackSample
 from ptlaunch.model.ranks import WAITING_PHASES, InitCall, Pace, Phase, Raised, RankView, Sample
 from ptlaunch.model.readings import LogEnd, Update
 from ptlaunch.supervisor.nonblocking import in_thread, within
@@ -21,7 +21,7 @@ from ptlaunch.workers.interpreter import Interpreter
 
 _MOST_CRASH_BYTES = 2**18
 _SILENT = 3.0
-_LEAST_GLANCES = 6
+_LEAST_SAMPLES = 6
 _SLOWEST_DISK = 2.0
 
 
@@ -47,7 +47,7 @@ class Rank(ABC):
         self.progress = Progress(self._clock())
         """The speaker's, once there is one."""
         self.rest = Rest()
-        self.lately: deque[Seen] = deque(maxlen=GLANCES_OF_A_PACE)
+        self.lately: deque[StackSample] = deque(maxlen=SAMPLES_OF_A_PACE)
         self.own_gpu_share = 0.0
         self.unresolvable: set[str] = set()
         self.raised: Raised | None = None
@@ -104,9 +104,9 @@ class Rank(ABC):
 
     @property
     def pace(self) -> Pace | None:
-        if not self.alive or len(self.lately) < _LEAST_GLANCES:
+        if not self.alive or len(self.lately) < _LEAST_SAMPLES:
             return None
-        return glances.pace(self.lately, self.own_gpu_share if self.sample.uses_nccl else 0.0)
+        return stack_samples.pace(self.lately, self.own_gpu_share if self.sample.uses_nccl else 0.0)
 
     @property
     def moved_at(self) -> float:

@@ -1,14 +1,14 @@
-"""A made-up job for the rules about speed: glances at a model of synchronous steps, and the lead's real watch."""
+"""A made-up job for the rules about speed: sample of a model of synchronous steps, and the lead's real watch."""
 
 import pickle
 import random
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from ptlaunch.diagnosis.slow import glances, profiles
-from ptlaunch.diagnosis.slow.inquiries import Inquiries
+from ptlaunch.diagnosis.slow import profiles, stack_samples
+from ptlaunch.diagnosis.slow.rules import SlowJobRules
 from ptlaunch.diagnosis.slow.suspicions import JobWindow
-from ptlaunch.model.pace import SLOTS_IN_A_WINDOW, NodeWindow, Profile, Profiles, RankWindow, Seen
+from ptlaunch.model.pace import SLOTS_IN_A_WINDOW, NodeWindow, Profile, Profiles, RankWindow, StackSample
 from ptlaunch.model.ranks import Frame, Group
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
@@ -47,7 +47,7 @@ class Job:
         self.node, self.outbox = Node(1, "host"), Outbox()
         self.profiling = Profiling(self.outbox)
         self.watch = PaceWatch(0, [self.node], Settings(), self.outbox, self.profiling)
-        self.said, self.inquiries, self.now = [], 0, 0.0
+        self.said, self.profiles_taken, self.now = [], 0, 0.0
         self._steps, self._count, self._end = [], 0, 0.0
         self._order = None
 
@@ -59,26 +59,28 @@ class Job:
             self._count, self._end = self._count + 1, self._end + length
         return next(step for step in reversed(self._steps) if step[0] <= time)
 
-    def glance(self, ranks, time):
+    def stack_sample(self, ranks, time):
         began, count, parts = self._step_at(time)
         for rank in ranks:
             left = time - began
             for frames, seconds in parts[rank]:
                 if (left := left - seconds) < 0:
-                    yield Seen(time, (count,), frames, "loading" if frames == LOAD else "working")
+                    yield StackSample(time, (count,), frames, "loading" if frames == LOAD else "working")
                     break
             else:
-                yield Seen(time, (count + 1,), WAIT, "waiting", self.transfers)
+                yield StackSample(time, (count + 1,), WAIT, "waiting", self.transfers)
 
     def _sample(self, ranks, since, seconds, samples):
         moments = [since + (slot + self.random.random()) * seconds / samples for slot in range(samples)]
-        return dict(zip(ranks, zip(*(self.glance(ranks, moment) for moment in moments), strict=True), strict=True))
+        return dict(
+            zip(ranks, zip(*(self.stack_sample(ranks, moment) for moment in moments), strict=True), strict=True)
+        )
 
     def run(self, seconds):
         for _ in range(round(seconds / WINDOW)):
             number = round(self.now / WINDOW)
             seen = self._sample(range(self.size), self.now, WINDOW, SLOTS_IN_A_WINDOW)
-            ranks = tuple(glances.window(rank, self.groups, own, None) for rank, own in seen.items())
+            ranks = tuple(stack_samples.window(rank, self.groups, own, None) for rank, own in seen.items())
             self.now += WINDOW
             self.watch.heard(self.node, m.Paced(NodeWindow(0, number, ranks)), self.now + 1)
             self.watch.tick(self.now + 4)
@@ -91,7 +93,7 @@ class Job:
             if isinstance(action.message, m.Notice):
                 self.said.append((now, action.message))
             elif isinstance(action.message, m.TakeProfile):
-                self.inquiries += 1
+                self.profiles_taken += 1
                 self._order = action.message, now
         self.outbox.clear()
         if self._order and (end := self._order[1] + self._order[0].seconds) < now + WINDOW:
@@ -119,13 +121,13 @@ class Job:
 
 def memory_after(numbers_of_windows):
     """The bytes that the rules hold after each. Every rank is a suspect now and then, and the rate wanders."""
-    inquiries, chance, sizes = Inquiries(), random.Random(0), []
+    rules, chance, sizes = SlowJobRules(), random.Random(0), []
     for number in range(1, max(numbers_of_windows) + 1):
         rate = chance.uniform(5, 10)
         ranks = [RankWindow(n, rate, 0.1, 0.1, False, None, ("0",), (chance.random(),), (50,)) for n in range(4)]
-        inquiries.take(JobWindow({window.rank: window for window in ranks}))
-        if inquiry := inquiries.due():
-            inquiries.judge(inquiry, Profiles())
+        rules.take(JobWindow({window.rank: window for window in ranks}))
+        if order := rules.due():
+            rules.judge(order, Profiles())
         if number in numbers_of_windows:
-            sizes.append(len(pickle.dumps(inquiries)))
+            sizes.append(len(pickle.dumps(rules)))
     return sizes

@@ -47,7 +47,7 @@ def test_a_soak_of_questions(start, touch, python, seed, more):
             question = dice.randrange(2 * readings.NCCL_ENTRIES)
             reading = line.ask(question)
             assert reading and not reading.get("only_stacks"), repr(worker)
-            assert line.ask(readings.GLANCE | readings.CLOSELY)["glance"].keys() >= {"counts"}, repr(worker)
+            assert line.ask(readings.STACK_SAMPLE | readings.CLOSELY)["sample"].keys() >= {"counts"}, repr(worker)
             assert question == readings.PULSE or reading["look"].keys() & {"stack", "dump"}
         until(lambda: line.ask(readings.LOOK)["look"]["has_run"] and line.ask(readings.LOOK)["look"]["has_run"])
         touch("finish")

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis.slow import glances, lags, profiles, steps
+from ptlaunch.diagnosis.slow import lags, profiles, stack_samples, steps
 from ptlaunch.diagnosis.slow.suspicions import JobWindow
 from ptlaunch.host import cgroups
 from ptlaunch.model import codec
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.pace import Profile, Profiles, RankWindow, Seen
+from ptlaunch.model.pace import Profile, Profiles, RankWindow, StackSample
 from ptlaunch.model.ranks import Frame, Group, JobView, Pace, RankView
-from ptlaunch.model.readings import Glance
+from ptlaunch.model.readings import RawStackSample
 from ptlaunch.report import profile, tables
 from ptlaunch.rollcall.member.common_time import CommonTime
 from tests.lab import paces
@@ -138,7 +138,7 @@ def test_a_rank_that_waits_for_a_core_is_told_of_only_if_that_costs_much(extra, 
 
 def test_a_suspicion_that_is_never_confirmed_is_seldom_looked_into():
     job = Job(2, lambda rank, step, time: [(WORK, 0.5), (stack("save"), 0.2 * rank)]).run(3600)
-    assert job.story == [] and 5 <= job.inquiries <= 12
+    assert job.story == [] and 5 <= job.profiles_taken <= 12
 
 
 def test_the_rules_memory_stays_flat():
@@ -162,7 +162,7 @@ def test_buckets_and_layers_are_not_steps():
     forward = (Frame("/lib/torch/nn/modules/module.py", 1, "_call_impl"), *WORK)
     backward = (Frame("/lib/torch/autograd/__init__.py", 1, "backward"), *WORK)
     one_step = [forward] * 20 + [backward] * 40
-    seen = [Seen(index / 10, (index,), frames) for index, frames in enumerate(one_step * 5)]
+    seen = [StackSample(index / 10, (index,), frames) for index, frames in enumerate(one_step * 5)]
     assert steps.divide(seen).count == 4 and steps.divide(seen).ordinary_rate == pytest.approx(10)
 
 
@@ -178,7 +178,7 @@ def test_buckets_and_layers_are_not_steps():
     ],
 )
 def test_what_counts_as_saving_or_evaluating(frame, is_aside):
-    assert glances.is_aside((frame,)) == is_aside
+    assert stack_samples.is_aside((frame,)) == is_aside
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_what_counts_as_saving_or_evaluating(frame, is_aside):
     ],
 )
 def test_activities(frames, callee, nccl, asleep, activity):
-    seen = glances.read(Glance((1,), tuple(frames), callee), [Group("0", 1, nccl=nccl)], asleep, 0)
+    seen = stack_samples.read(RawStackSample((1,), tuple(frames), callee), [Group("0", 1, nccl=nccl)], asleep, 0)
     assert seen.activity == activity and frames[0].endswith(f"{seen.stack[0].function} in {seen.stack[0].file}")
 
 
@@ -211,7 +211,7 @@ def test_nodes_agree_on_a_moment_whatever_their_clocks_say():
 def test_a_profile_of_endless_variety_keeps_its_size_and_every_sample():
     deep = [tuple(Frame(f"/job/{'é' * 200}{n}.py", depth, "f") for depth in range(60)) for n in range(3000)]
     packer = profiles.Packer(100_000)
-    packed = packer.fill(Profile(0, 0, "host"), [Seen(0, (), frames) for frames in deep], [])
+    packed = packer.fill(Profile(0, 0, "host"), [StackSample(0, (), frames) for frames in deep], [])
     assert profiles.samples(packed) == 3000 and len(codec.dumps(Profiles(1, packer.frames, (packed,)))) < 110_000
 
 
@@ -219,7 +219,7 @@ def profiled(stacks_by_rank):
     parts = []
     for rank, stacks in enumerate(stacks_by_rank):
         packer = profiles.Packer(100_000)
-        packed = packer.fill(Profile(rank, rank, "host"), [Seen(0, (), frames) for frames in stacks], [])
+        packed = packer.fill(Profile(rank, rank, "host"), [StackSample(0, (), frames) for frames in stacks], [])
         parts.append(Profiles(1, packer.frames, (packed,)))
     return profiles.join(parts, 1, ["quiet-host"])
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from ptlaunch.diagnosis.slow import evidence, glances, profiles
+from ptlaunch.diagnosis.slow import evidence, profiles, stack_samples
 from ptlaunch.diagnosis.slow.profiles import Place
 from ptlaunch.diagnosis.slow.suspicions import LEAST_SAMPLES, LEAST_STEPS
 from ptlaunch.model.pace import Activity, Profile, Profiles
@@ -55,7 +55,9 @@ class Comparison:
     def extra_at_one_line(self) -> float:
         """The peer's, outside the model. With NCCL any call that reads a result may wait."""
         found = self._found
-        in_the_model = {found.line(tally) for tally in self.peer.stacks if glances.is_in_the_model(found.stack(tally))}
+        in_the_model = {
+            found.line(tally) for tally in self.peer.stacks if stack_samples.is_in_the_model(found.stack(tally))
+        }
         outside = [place for place in self._peers if place[0] not in in_the_model and place[1] != "loading"]
         return max((self._beyond_chance(self._peers[x], self._own.get(x, 0.0)) for x in outside), default=0.0)
 

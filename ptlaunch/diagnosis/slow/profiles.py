@@ -1,18 +1,18 @@
-"""Turns glances into profiles of a bounded size, joins those of many nodes, and reads lines from them."""
+"""Turns samples into profiles of a bounded size, joins those of many nodes, and reads lines from them."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ptlaunch.diagnosis.slow import glances, steps
-from ptlaunch.model.pace import Activity, Profile, Profiles, Seen, Tally
+from ptlaunch.diagnosis.slow import stack_samples, steps
+from ptlaunch.model.pace import Activity, Profile, Profiles, StackSample, Tally
 from ptlaunch.model.ranks import Frame, users_frame
 
 _BYTES_OF_A_TALLY = 70
 _BYTES_OF_AN_INDEX = 5
 _WITH_TRANSFERS = 0.01
-"""Of the glances, of which a few are mistaken."""
+"""Of the samples, of which a few are mistaken."""
 _BUSY_LOADERS = 0.5
 _AS_BUSY = 0.7
 Stack = tuple[Frame, ...]
@@ -31,7 +31,7 @@ class Packer:
     def frames(self) -> tuple[Frame, ...]:
         return tuple(self._indexes)
 
-    def fill(self, blank: Profile, seen: Sequence[Seen], in_loaders: Sequence[Seen]) -> Profile:
+    def fill(self, blank: Profile, seen: Sequence[StackSample], in_loaders: Sequence[StackSample]) -> Profile:
         self._used = 0
         divided = steps.divide(seen)
         return replace(
@@ -44,7 +44,7 @@ class Packer:
             transfers=sum(one.transfers for one in seen) >= max(1, _WITH_TRANSFERS * len(seen)),
         )
 
-    def _tallies(self, seen: Sequence[Seen], is_ordinary: Sequence[bool], budget: int) -> tuple[Tally, ...]:
+    def _tallies(self, seen: Sequence[StackSample], is_ordinary: Sequence[bool], budget: int) -> tuple[Tally, ...]:
         keys = [(one.stack, one.activity) for one in seen]
         ordinary = Counter(key for key, counts in zip(keys, is_ordinary, strict=True) if counts)
         tallies: dict[tuple[tuple[int, ...], Activity], Tally] = {}
@@ -117,7 +117,7 @@ def ordinary_places(found: Profiles, profile: Profile) -> dict[Place, float]:
 
 def aside_share(found: Profiles, profile: Profile) -> float:
     """Of its ordinary steps."""
-    aside = sum(tally.ordinary for tally in profile.stacks if glances.is_aside(found.stack(tally)))
+    aside = sum(tally.ordinary for tally in profile.stacks if stack_samples.is_aside(found.stack(tally)))
     return aside / max(1, ordinary_samples(profile))
 
 

@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 
-from ptlaunch.diagnosis.slow import evidence, glances, profiles
+from ptlaunch.diagnosis.slow import evidence, profiles, stack_samples
 from ptlaunch.diagnosis.slow.suspicions import LEAST_SAMPLES, TO_END, TO_SUSPECT, JobWindow, Over, Suspicion
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.pace import Profile, Profiles, Tally
@@ -73,4 +73,4 @@ class SlowInput:
 
 
 def _loading(found: Profiles, profile: Profile) -> list[Tally]:
-    return [one for one in profile.stacks if one.activity == "loading" and not glances.is_aside(found.stack(one))]
+    return [one for one in profile.stacks if one.activity == "loading" and not stack_samples.is_aside(found.stack(one))]

@@ -1,12 +1,12 @@
-"""Divides a rank's glances into steps, so that a few long ones, such as checkpoints, can be set aside."""
+"""Divides a rank's samples into steps, so that a few long ones, such as checkpoints, can be set aside."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ptlaunch.diagnosis.slow import glances
-from ptlaunch.model.pace import Seen
+from ptlaunch.diagnosis.slow import stack_samples
+from ptlaunch.model.pace import StackSample
 
 _LONG = 3
 _LONGISH = 1.5
@@ -21,14 +21,14 @@ _RARE = 1 / 9
 class Steps:
     count: int
     is_ordinary: list[bool]
-    """For each glance."""
+    """For each sample."""
     ordinary_rate: float | None
     jitter: float
     """See `Profile.jitter`."""
 
 
-def divide(seen: Sequence[Seen]) -> Steps:
-    """Steps that are shorter than the time between two glances count as one."""
+def divide(seen: Sequence[StackSample]) -> Steps:
+    """Steps that are shorter than the time between two samples count as one."""
     starts = _starts(seen)
     steps = [range(start, end) for start, end in zip([0, *starts], [*starts, len(seen)], strict=True)]
     is_ordinary = [True] * len(seen)
@@ -41,8 +41,8 @@ def divide(seen: Sequence[Seen]) -> Steps:
     return Steps(len(starts), is_ordinary, operations / seconds if seconds > 0 else None, jitter)
 
 
-def _jitter(steps: Sequence[Sequence[Seen]]) -> float:
-    """The glances of one step are not independent, so the share's variance is taken between steps."""
+def _jitter(steps: Sequence[Sequence[StackSample]]) -> float:
+    """The samples of one step are not independent, so the share's variance is taken between steps."""
     total = sum(map(len, steps))
     if len(steps) < 2:
         return 0.0
@@ -68,14 +68,14 @@ def _doubtful(steps: Sequence[range]) -> list[range]:
     return [step for step in (steps[0], steps[-1], max(steps, key=len)) if len(step) > limit]
 
 
-def _starts(seen: Sequence[Seen]) -> list[int]:
+def _starts(seen: Sequence[StackSample]) -> list[int]:
     """A step has begun once the counts have changed, unless by DDP's buckets or FSDP's layers, inside the model."""
     starts: list[int] = []
     counts = seen[0].counts if seen else ()
     was_in_backward = False
     for index, one in enumerate(seen):
-        is_in_backward = glances.is_in_backward(one.stack)
-        is_between_steps = not glances.is_in_the_model(one.stack) or (was_in_backward and not is_in_backward)
+        is_in_backward = stack_samples.is_in_backward(one.stack)
+        is_between_steps = not stack_samples.is_in_the_model(one.stack) or (was_in_backward and not is_in_backward)
         if one.counts != counts and is_between_steps:
             starts.append(index)
             counts = one.counts

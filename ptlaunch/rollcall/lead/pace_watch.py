@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ptlaunch.diagnosis.slow.inquiries import Inquiries, Inquiry
+from ptlaunch.diagnosis.slow.rules import ProfileOrder, SlowJobRules
 from ptlaunch.diagnosis.slow.suspicions import JobWindow, Over
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
@@ -30,11 +30,11 @@ class PaceWatch:
         """The length of a window."""
         self._outbox = outbox
         self._profiling = profiling
-        self._inquiries = Inquiries()
+        self._rules = SlowJobRules()
         self._gathering: dict[int, JobWindow] = {}
         self._owners: dict[int, MemberRecord] = {}
         """By rank."""
-        self._is_inquiring = False
+        self._is_profiling = False
         self._is_over = False
         if len(members) > _MOST_NODES_AT_FULL_RATE and "slow_report" not in settings.given:
             self._lengthen_windows()
@@ -49,11 +49,11 @@ class PaceWatch:
 
     @property
     def findings(self) -> list[Finding]:
-        return self._inquiries.findings
+        return self._rules.findings
 
     def heard(self, member: MemberRecord, message: Paced | AskTime, now: float) -> None:
         if isinstance(message, AskTime):
-            self._outbox.tell([member], PaceNews(message.sent_at, now, self._seconds, self._inquiries.own_gpu_share))
+            self._outbox.tell([member], PaceNews(message.sent_at, now, self._seconds, self._rules.own_gpu_share))
         else:
             self._gather(member, message.window, now)
 
@@ -84,19 +84,19 @@ class PaceWatch:
         self._is_over = True
 
     def _close(self, window: JobWindow, now: float) -> None:
-        self._tell(self._inquiries.take(window))
-        if self._is_inquiring or not window.has_moved or not (inquiry := self._inquiries.due()):
+        self._tell(self._rules.take(window))
+        if self._is_profiling or not window.has_moved or not (order := self._rules.due()):
             return
-        self._is_inquiring = True
-        owners = list({self._owners[rank] for rank in inquiry.ranks})
-        members = self._members if any(one.asks_every_node for one in inquiry.suspicions) else owners
-        seconds, ranks = inquiry.windows * self._usual_seconds, tuple(sorted(inquiry.ranks))
-        self._profiling.open(members, seconds, ranks, now, lambda found: self._judge(inquiry, found))
+        self._is_profiling = True
+        owners = list({self._owners[rank] for rank in order.ranks})
+        members = self._members if any(one.asks_every_node for one in order.suspicions) else owners
+        seconds, ranks = order.windows * self._usual_seconds, tuple(sorted(order.ranks))
+        self._profiling.open(members, seconds, ranks, now, lambda found: self._judge(order, found))
 
-    def _judge(self, inquiry: Inquiry, found: Profiles) -> None:
-        self._is_inquiring = False
+    def _judge(self, order: ProfileOrder, found: Profiles) -> None:
+        self._is_profiling = False
         if not self._is_over:
-            self._tell(self._inquiries.judge(inquiry, found))
+            self._tell(self._rules.judge(order, found))
 
     def _tell(self, news: Sequence[Finding | Over]) -> None:
         for one in news:

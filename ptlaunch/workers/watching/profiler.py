@@ -9,7 +9,7 @@ from ptlaunch.diagnosis.slow import profiles
 from ptlaunch.diagnosis.stall import phases
 from ptlaunch.host import cgroups, gpus, processes
 from ptlaunch.model.hardware import Gpu
-from ptlaunch.model.pace import HeldGpu, Profile, Profiles, Seen, Throttling
+from ptlaunch.model.pace import HeldGpu, Profile, Profiles, StackSample, Throttling
 from ptlaunch.model.plan import Plan
 from ptlaunch.probe import readings as questions
 from ptlaunch.rollcall.messages import TakeProfile
@@ -17,7 +17,7 @@ from ptlaunch.supervisor.nonblocking import in_thread
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.rank import Rank
 
-_SAMPLES_OF_AN_INQUIRY = 500
+_SAMPLES_OF_A_SUSPECT = 500
 _SAMPLES_A_SECOND = 50
 _MOST_SAMPLES = 3000
 _LAST_ANSWERS = 0.05
@@ -26,8 +26,8 @@ _LAST_ANSWERS = 0.05
 class _Subject:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self.seen: list[Seen] = []
-        self.in_loaders: list[Seen] = []
+        self.seen: list[StackSample] = []
+        self.in_loaders: list[StackSample] = []
         self._turn = 0
         self._starved_before = self._time_starved()
 
@@ -40,16 +40,16 @@ class _Subject:
         starved = min(1.0, max(0.0, self._time_starved() - self._starved_before) / seconds)
         return Profile(view.rank, view.node_rank, view.host, gpu_percent=percent, starved=round(starved, 3))
 
-    def glance(self) -> None:
+    def stack_sample(self) -> None:
         if not (self.rank.probe and self.rank.alive) or self.rank.leaving:
             return
-        self.rank.probe.glancer.glance(self.seen.append, questions.CLOSELY)
+        self.rank.probe.sampler.stack_sample(self.seen.append, questions.CLOSELY)
         children = self.rank.children
         if loaders := [child for child in children if child.hello.is_loader] or children:
             self._turn += 1
-            loaders[self._turn % len(loaders)].glancer.glance(self._take_child, questions.WITHOUT_TORCH)
+            loaders[self._turn % len(loaders)].sampler.stack_sample(self._take_child, questions.WITHOUT_TORCH)
 
-    def _take_child(self, seen: Seen) -> None:
+    def _take_child(self, seen: StackSample) -> None:
         worker = phases.loader_worker(seen.stack)
         if worker and phases.busy_loader_worker([worker]):
             self.in_loaders.append(replace(seen, stack=worker.frames, activity="loading"))
@@ -60,7 +60,7 @@ async def profile(group: WorkerGroup | None, order: TakeProfile, plan: Plan) -> 
     subjects = [_Subject(rank) for rank in ranks if order.ranks is None or rank.rank in order.ranks]
     for_a_person = min(_MOST_SAMPLES, max(1, round(order.seconds * _SAMPLES_A_SECOND)))
     throttling = cgroups.cpu_throttling()
-    await _sample(subjects, order.seconds, for_a_person if order.ranks is None else _SAMPLES_OF_AN_INQUIRY)
+    await _sample(subjects, order.seconds, for_a_person if order.ranks is None else _SAMPLES_OF_A_SUSPECT)
     throttled = cgroups.cpu_throttling().share_since(throttling)
     devices: Sequence[Gpu] = ()
     if plan.host.gpus.visible and order.ranks is not None:
@@ -76,7 +76,7 @@ async def profile(group: WorkerGroup | None, order: TakeProfile, plan: Plan) -> 
 
 
 async def _sample(subjects: Sequence[_Subject], seconds: float, samples: int) -> None:
-    """A moment that has been missed is left out, since a burst of glances would all see the same."""
+    """A moment that has been missed is left out, since a burst of samples would all see the same."""
     clock = asyncio.get_running_loop().time
     began, period = clock(), seconds / samples
     for slot in range(samples if subjects else 0):
@@ -84,5 +84,5 @@ async def _sample(subjects: Sequence[_Subject], seconds: float, samples: int) ->
         if delay > -period:
             await asyncio.sleep(delay)
             for subject in subjects:
-                subject.glance()
+                subject.stack_sample()
     await asyncio.sleep(max(0.0, began + seconds - clock()) + _LAST_ANSWERS)

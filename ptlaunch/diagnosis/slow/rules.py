@@ -11,16 +11,16 @@ from ptlaunch.model.pace import Profiles
 
 _SHORTEST = 1.5
 _LONGEST = 24.0
-"""An inquiry's length, in windows."""
+"""A profile's length, in windows."""
 _PAUSES = (0, 3, 6, 12, 24, 60)
-"""In windows, after each inquiry in a row that confirms nothing."""
+"""In windows, after each profile in a row that confirms nothing."""
 _MUCH_STRONGER = 2.0
 _UNEVEN = 0.04
 """A jitter that could hide a rank that is 20% slower."""
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class ProfileOrder:
     suspicions: tuple[Suspicion, ...]
     windows: float
 
@@ -36,7 +36,7 @@ class _Cleared:
     strength: float
 
 
-class Inquiries:
+class SlowJobRules:
     def __init__(self) -> None:
         self._stragglers = straggler.Stragglers()
         self._slowdown = slowdown.Slowdown()
@@ -70,17 +70,17 @@ class Inquiries:
         self.own_gpu_share = statistics.median_low(rank.waiting for rank in last) if last else 0.0
         return ended
 
-    def due(self) -> Inquiry | None:
+    def due(self) -> ProfileOrder | None:
         firsts = (next(filter(self._is_due, rule.suspicions()), None) for rule in self._rules.values())
         suspicions = tuple(filter(None, firsts))
-        return Inquiry(suspicions, self._length) if suspicions else None
+        return ProfileOrder(suspicions, self._length) if suspicions else None
 
     def _is_due(self, suspicion: Suspicion) -> bool:
         cleared = self._cleared.get(suspicion.key)
         return not cleared or self._windows >= cleared.until or suspicion.strength >= _MUCH_STRONGER * cleared.strength
 
-    def judge(self, inquiry: Inquiry, found: Profiles) -> list[Finding | Over]:
-        news = [one for suspicion in inquiry.suspicions if (one := self._judge(suspicion, found))]
+    def judge(self, order: ProfileOrder, found: Profiles) -> list[Finding | Over]:
+        news = [one for suspicion in order.suspicions if (one := self._judge(suspicion, found))]
         was_too_short = any(0 < profile.steps < LEAST_STEPS or profile.jitter > _UNEVEN for profile in found.ranks)
         self._length = min(2 * self._length, _LONGEST) if was_too_short else _SHORTEST
         self._remember(news)

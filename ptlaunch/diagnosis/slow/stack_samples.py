@@ -1,4 +1,4 @@
-"""What one glance at a main thread says, and what a run of them does."""
+"""What one sample of a main thread says, and what a run of them does."""
 
 import functools
 import re
@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Sequence
 
 from ptlaunch.diagnosis.stall import phases
-from ptlaunch.model.pace import Activity, RankWindow, Seen
+from ptlaunch.model.pace import Activity, RankWindow, StackSample
 from ptlaunch.model.ranks import Frame, Group, Pace
-from ptlaunch.model.readings import Glance
+from ptlaunch.model.readings import RawStackSample
 
 _AUTOGRAD = "torch/autograd/"
 _FORWARD = "torch/nn/modules/module.py"
@@ -24,16 +24,18 @@ def _frame(text: str) -> Frame:
     return Frame(file, int(line) if line.isdecimal() else 0, function)
 
 
-def read(glance: Glance, groups: Sequence[Group], was_asleep: bool, now: float) -> Seen:
-    stack = tuple(map(_frame, glance.stack))
+def read(stack_sample: RawStackSample, groups: Sequence[Group], was_asleep: bool, now: float) -> StackSample:
+    stack = tuple(map(_frame, stack_sample.stack))
     call = phases.distributed_call(stack)
     activity: Activity = "working"
     if phases.is_loading(stack):
         activity = "loading"
-    elif call or _waits_in_c(stack, glance.callee, groups, was_asleep):
+    elif call or _waits_in_c(stack, stack_sample.callee, groups, was_asleep):
         activity = "waiting"
-    counts = tuple(count or 0 for count in glance.counts)
-    return Seen(now, counts, stack, activity, glance.queued_a_transfer or any(map(_is_of_a_pipeline, stack)))
+    counts = tuple(count or 0 for count in stack_sample.counts)
+    return StackSample(
+        now, counts, stack, activity, stack_sample.queued_a_transfer or any(map(_is_of_a_pipeline, stack))
+    )
 
 
 def _waits_in_c(stack: Sequence[Frame], callee: str | None, groups: Sequence[Group], was_asleep: bool) -> bool:
@@ -67,25 +69,25 @@ def is_aside(stack: Sequence[Frame]) -> bool:
     )
 
 
-def rate(seen: Sequence[Seen]) -> float | None:
+def rate(seen: Sequence[StackSample]) -> float | None:
     first, last = seen[0], seen[-1]
     if not any(last.counts) or last.time <= first.time:
         return None
     return round(max(0, sum(last.counts) - sum(first.counts)) / (last.time - first.time), 4)
 
 
-def _share(seen: Sequence[Seen], activity: Activity) -> float:
+def _share(seen: Sequence[StackSample], activity: Activity) -> float:
     return round(sum(one.activity == activity for one in seen) / len(seen), 3)
 
 
-def pace(seen: Sequence[Seen], own_gpu_share: float) -> Pace:
+def pace(seen: Sequence[StackSample], own_gpu_share: float) -> Pace:
     """`own_gpu_share` is what an NCCL rank would wait even if it were the last."""
     waiting = max(0.0, _share(seen, "waiting") - own_gpu_share)
     return Pace(rate(seen), round(waiting, 3), _share(seen, "loading"))
 
 
-def window(rank: int, groups: Sequence[Group], seen: Sequence[Seen], memory_bytes: int | None) -> RankWindow:
-    """`seen` has one glance for each slot."""
+def window(rank: int, groups: Sequence[Group], seen: Sequence[StackSample], memory_bytes: int | None) -> RankWindow:
+    """`seen` has one sample for each slot."""
     moved: dict[str, list[int]] = {}
     if all(len(one.counts) == len(groups) for one in seen):
         for index, group in enumerate(groups):

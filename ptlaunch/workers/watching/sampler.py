@@ -1,22 +1,22 @@
-"""Glances at one Python process's main thread, through its probe."""
+"""Samples one Python process's main thread, through its probe."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from ptlaunch.diagnosis.slow import glances
+from ptlaunch.diagnosis.slow import stack_samples
 from ptlaunch.diagnosis.stall.progress import Progress
 from ptlaunch.host import processes
-from ptlaunch.model.pace import Seen
+from ptlaunch.model.pace import StackSample
 from ptlaunch.model.readings import Reading
 from ptlaunch.probe import readings as questions
 
 _STILL = 2.0
 _LONGEST_HOLD = 10.0
-Taker = Callable[[Seen], None]
+Taker = Callable[[StackSample], None]
 
 
-class Glancer:
+class StackSampler:
     def __init__(self, pid: int, progress: Progress, ask: Callable[[int], "asyncio.Future[Reading] | None"]) -> None:
         self._pid = pid
         self._progress = progress
@@ -26,10 +26,10 @@ class Glancer:
         """The one that is not answered yet."""
         self._asked_at = 0.0
         self._takers: list[Taker] = []
-        self._last: Seen | None = None
+        self._last: StackSample | None = None
         self._run_time: str | None = None
 
-    def glance(self, take: Taker, flags: int = 0) -> None:
+    def stack_sample(self, take: Taker, flags: int = 0) -> None:
         """While one call holds the GIL no answer comes. The one that comes afterwards serves for all that time."""
         now = self._clock()
         if self.question:
@@ -42,7 +42,7 @@ class Glancer:
             self._asked_at = now
             sample = self._progress.sample
             is_asleep = bool(sample.groups) and not sample.uses_nccl and processes.is_asleep(self._pid)
-            self.question = self._ask(questions.GLANCE | flags)
+            self.question = self._ask(questions.STACK_SAMPLE | flags)
             if self.question:
                 self.question.add_done_callback(lambda answer: self._answered(answer.result(), is_asleep))
 
@@ -54,7 +54,9 @@ class Glancer:
 
     def _answered(self, reading: Reading, was_asleep: bool) -> None:
         takers, self._takers, self.question = self._takers, [], None
-        if reading.glance:
-            self._last = glances.read(reading.glance, self._progress.sample.groups, was_asleep, self._clock())
+        if reading.stack_sample:
+            self._last = stack_samples.read(
+                reading.stack_sample, self._progress.sample.groups, was_asleep, self._clock()
+            )
             for take in takers:
                 take(self._last)
