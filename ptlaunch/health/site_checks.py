@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Mapping
 
-from ptlaunch.diagnosis.failure import last_words
+from ptlaunch.diagnosis.failure import stderr_tail
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.supervisor import kernel, reaper
@@ -86,4 +86,4 @@ class SiteCheck:
     def _failure(self, how: str) -> Finding:
         message = f"the health check {self.label} on {self._host} {how}"
         hint = "repair or avoid that node; `ptlaunch doctor --health-check COMMAND` runs a check by itself"
-        return Finding("health-check", message, hint, last_words.last_lines(self._tail, _MOST_LINES), host=self._host)
+        return Finding("health-check", message, hint, stderr_tail.last_lines(self._tail, _MOST_LINES), host=self._host)

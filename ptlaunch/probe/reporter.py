@@ -15,7 +15,7 @@ from typing import Any
 
 from . import groups, launchers, parking, stacks, variables
 from .descriptors import Address
-from .last_words import LastWords
+from .exit_report import ExitReport
 from .lookups import Lookups
 from .responder import Responder
 
@@ -44,7 +44,7 @@ class Probe:
         self._origin = {"launcher": self._launcher, "of_torchrun": self._of_torchrun, "given": _given_place()}
         self._lookups = Lookups()
         self._responder: Responder | None = None
-        self._last_words: LastWords | None = None
+        self._exit_report: ExitReport | None = None
         self._until_bootstrap: weakref.ref[Any] | None = None
 
     def start(self) -> None:
@@ -95,9 +95,9 @@ class Probe:
 
     def _connect(self) -> Responder:
         if not self._responder:
-            has_last_words = not self._is_child or (self._adopts and not self._origin.get("is_loader"))
-            self._responder = Responder(self._address, self._is_child, self._origin, has_last_words)
-            self._last_words = LastWords(self._responder) if has_last_words else None
+            reports_its_exit = not self._is_child or (self._adopts and not self._origin.get("is_loader"))
+            self._responder = Responder(self._address, self._is_child, self._origin, reports_its_exit)
+            self._exit_report = ExitReport(self._responder) if reports_its_exit else None
         return self._responder
 
     def _serve(self) -> None:
@@ -137,8 +137,8 @@ class Probe:
         with contextlib.suppress(OSError):
             self._serve()
             self._connect().line.send({"joining": call, "own_store": call["port"] if hosts else None}, wait=False)
-        if self._last_words:
-            self._last_words.follow_a_child_process(spawn)
+        if self._exit_report:
+            self._exit_report.follow_a_child_process(spawn)
         return bool(hosts and name == _USE_AGENT_STORE)
 
     # Processes of multiprocessing's
@@ -146,7 +146,7 @@ class Probe:
     def _forked(self) -> None:
         """A fork has none of its parent's threads, and must not use its descriptors."""
         with contextlib.suppress(Exception):
-            responder, self._responder, self._last_words = self._responder, None, None
+            responder, self._responder, self._exit_report = self._responder, None, None
             self._is_child = True
             self._origin = {"is_fork": True}
             self._lookups.forget(self._showed_a_sign)

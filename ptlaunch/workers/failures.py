@@ -98,12 +98,12 @@ class Failures:
     def _overhear(self, stopped: Sequence[Rank]) -> None:
         for rank in stopped:
             is_unexplained = rank.rank not in self._by_rank or self._by_rank[rank.rank].weight == "symptom"
-            if is_unexplained and (failure := reasons.overheard(rank.view(), rank.last_words)):
+            if is_unexplained and (failure := reasons.overheard(rank.view(), rank.stderr_tail)):
                 self._record(rank, failure)
 
     def _record(self, rank: Rank, failure: Failure) -> None:
         self._by_rank[rank.rank] = failure
-        if failure.weight == "symptom" and (rank.raised or rank.last_words.exception):
+        if failure.weight == "symptom" and (rank.raised or rank.stderr_tail.exception):
             rank.progress.raised_for_want_of_a_peer()
 
     def _take_adopted(self, worker: Worker, status: int, adopted: Sequence[AdoptedRank]) -> bool:
@@ -170,7 +170,7 @@ class Failures:
             wrapped=worker.is_wrapped,
             from_native_thread=not crash or crash.in_native_thread,
             timed_out=worker.progress.timed_out,
-            words=worker.last_words,
+            words=worker.stderr_tail,
         )
         return deaths.explain(death)
 

@@ -29,7 +29,7 @@ from ptlaunch.workers.torchrun_process import TorchrunProcess
 from ptlaunch.workers.watching.work_meter import WorkMeter
 from ptlaunch.workers.worker import Worker
 
-_LAST_WORDS = 0.2
+_WAIT_FOR_EXIT_REPORT = 0.2
 _LONGEST_SHORTAGE = 3.0
 _BEFORE_LEARNING = 10.0
 """From the first sign of training. Frameworks import much after they have joined the process group."""
@@ -275,7 +275,7 @@ class WorkerGroup:
 
     async def _judge(self, worker: Worker, status: int) -> None:
         # The probe's last words may still be in the socket, or its whole connection in the queue.
-        await worker.hear_out(_LAST_WORDS if worker.probe else 0.02)
+        await worker.hear_out(_WAIT_FOR_EXIT_REPORT if worker.probe else 0.02)
         with self._services.tasks.side():
             if self.ranks.adoption:
                 self.ranks.adoption.command_ended(status)
@@ -284,7 +284,7 @@ class WorkerGroup:
             may_say_why = self._plan.host.gpus.visible or not worker.signalled or worker.raised or self.ranks.adopted
             if (status and may_say_why) or worker.hidden_signal:
                 inodes = [other.stand_in.stderr_inode for other in self.workers]
-                await worker.read_last_words(self.ranks.adopted, inodes.count(worker.stand_in.stderr_inode) > 1)
+                await worker.read_stderr_tail(self.ranks.adopted, inodes.count(worker.stand_in.stderr_inode) > 1)
         self.failures.exited(worker, status, self._stop, self.ranks.adopted, self._stopping.adopted_stop is not None)
         self.ranks.start_the_others_if_blind()
         if self.ranks.first_copy.is_holding and not (status or self._stop):

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import replace
 
 from ptlaunch.diagnosis import dumps
-from ptlaunch.diagnosis.failure.last_words import LastWords
+from ptlaunch.diagnosis.failure.stderr_tail import StderrTail
 from ptlaunch.diagnosis.slow import stack_samples
 from ptlaunch.diagnosis.stall.progress import Progress
 from ptlaunch.diagnosis.stall.work import Rest
@@ -38,7 +38,7 @@ class Rank(ABC):
         self.killed_at: float | None = None
         self.signalled_at: float | None = None
         self.crash: dumps.Crash | None = None
-        self.last_words = LastWords()
+        self.stderr_tail = StderrTail()
         self.last_wait = 0.0
         """How long it had stood waiting when it ended."""
         self._ended_in_silence = False
@@ -181,7 +181,7 @@ class Rank(ABC):
         self.raised = self.log_end = self.exiting_since = None
         self._changed_phase()
 
-    def _take_last_words(self, python: Interpreter, update: Update) -> None:
+    def _take_exit_report(self, python: Interpreter, update: Update) -> None:
         if python is self._speaker and update.exiting:
             self.raised = update.raised
             self.log_end = update.log_end

@@ -5,8 +5,8 @@ import contextlib
 import signal
 from collections.abc import Sequence
 
-from ptlaunch.diagnosis.failure import last_words
-from ptlaunch.diagnosis.failure.last_words import Stream
+from ptlaunch.diagnosis.failure import stderr_tail
+from ptlaunch.diagnosis.failure.stderr_tail import Stream
 from ptlaunch.host import processes
 from ptlaunch.model.plan import RUN_DIR_VARIABLE
 from ptlaunch.model.ranks import RankView
@@ -81,7 +81,7 @@ class Worker(Rank):
         with contextlib.suppress(asyncio.TimeoutError):
             await within(self._heard_out.wait(), longest)
 
-    async def read_last_words(self, adopted: Sequence[Rank], shares_its_log: bool) -> None:
+    async def read_stderr_tail(self, adopted: Sequence[Rank], shares_its_log: bool) -> None:
         """Ranks that it has started write to its stream."""
         stream = Stream.OF_A_LAUNCHER if adopted else Stream.SHARED if shares_its_log else Stream.OWN
         tail = await self.stand_in.tail()
@@ -89,9 +89,9 @@ class Worker(Rank):
             end, has_an_exit_code = rank.log_end, (rank.status or 0) > 0 and not rank.crash
             if stream is not Stream.OWN and has_an_exit_code and end and end.inode == self.stand_in.stderr_inode:
                 until_its_end = await self.stand_in.tail(end.size) if end.size else b""
-                rank.last_words = last_words.read(until_its_end, rank.rank, Stream.SHARED_UNTIL_ITS_END)
+                rank.stderr_tail = stderr_tail.read(until_its_end, rank.rank, Stream.SHARED_UNTIL_ITS_END)
             else:
-                rank.last_words = last_words.read(tail, rank.rank, stream)
+                rank.stderr_tail = stderr_tail.read(tail, rank.rank, stream)
 
     def connected(self, python: Interpreter) -> None:
         if python.is_child:
@@ -117,7 +117,7 @@ class Worker(Rank):
             self._changed_phase()
         if not python.is_child and python is not self._speaker and update.reading and self._takes_over(python, update):
             self._follow(python)
-        self._take_last_words(python, update)
+        self._take_exit_report(python, update)
 
     def _takes_over(self, python: Interpreter, update: Update) -> bool:
         """Of the interpreters that a wrapper runs at once, the one that trains, or else that fails, is the rank."""

@@ -175,7 +175,7 @@ def test_a_finding_is_closed_by_the_end_of_its_own_code_in_its_own_attempt():
     job = Job(2).start(10).tell(50, e.Found(STRAGGLER)).tell(60, e.Found(slow))
     job.tell(80, e.TroubleEnded("straggler", "it keeps up")).fail(100, None).start(110)
     straggler, slow_input = run_in(job.tell(150, e.TroubleEnded("slow-input", "over")).lines).sightings
-    assert (straggler.periods[0].ended_at, straggler.last_words, straggler.nodes) == (EPOCH + 80, "it keeps up", 2)
+    assert (straggler.periods[0].ended_at, straggler.closing_text, straggler.nodes) == (EPOCH + 80, "it keeps up", 2)
     assert slow_input.periods[0].ended_at is None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ptlaunch.diagnosis import signatures
 from ptlaunch.diagnosis.failure import reasons
-from ptlaunch.diagnosis.failure.last_words import LastWords
+from ptlaunch.diagnosis.failure.stderr_tail import StderrTail
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
 from ptlaunch.model.host import MemoryState
@@ -40,7 +40,7 @@ class Death:
     """False if a thread of the script's is known to have raised the fatal signal."""
     timed_out: bool = False
     """It had outwaited NCCL's time-out, and ran on only because the watchdog aborted the operation."""
-    words: LastWords = LastWords()  # noqa: RUF009
+    words: StderrTail = StderrTail()  # noqa: RUF009
 
 
 def explain(death: Death) -> Failure:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ptlaunch.diagnosis import signatures
-from ptlaunch.diagnosis.failure.last_words import LastWords
+from ptlaunch.diagnosis.failure.stderr_tail import StderrTail
 from ptlaunch.diagnosis.signatures import Signature
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
@@ -27,7 +27,7 @@ def finding(signature: Signature, view: RankView, *evidence: str) -> tuple[Findi
     return found if signature.is_of_the_job else view.blame(found), "symptom" if signature.may_be_a_symptom else "cause"
 
 
-def overheard(view: RankView, words: LastWords) -> Failure | None:
+def overheard(view: RankView, words: StderrTail) -> Failure | None:
     """For a rank that was stopped from outside. NCCL's watchdog waits a minute between its report and its abort."""
     signature = signatures.recognise(words.native_error) if words.is_the_watchdogs else None
     if not (signature and signature.code in _OF_THE_HARDWARE):
@@ -35,7 +35,7 @@ def overheard(view: RankView, words: LastWords) -> Failure | None:
     return failure(*finding(signature, view, words.native_summary), exits.FAULTY_NODE, words, None)
 
 
-def failure(found: Finding, weight: Weight, exit_code: int, words: LastWords, raised: Raised | None) -> Failure:
+def failure(found: Finding, weight: Weight, exit_code: int, words: StderrTail, raised: Raised | None) -> Failure:
     """Adds a kernel's assertion and NCCL's own reason, if the error is of their kind. Either may be an old one."""
     error = "\n".join((words.native_error, words.exception, *((raised.text, *raised.chain) if raised else ())))
     assertion = words.assertion if "device-side assert" in error else ""
@@ -47,7 +47,7 @@ def failure(found: Finding, weight: Weight, exit_code: int, words: LastWords, ra
     return Failure(outcome, weight, nccl_reason)
 
 
-def printed(words: LastWords, raised: Raised | None) -> Iterator[str]:
+def printed(words: StderrTail, raised: Raised | None) -> Iterator[str]:
     """Its last lines, but for those of a traceback that the finding already tells of."""
     lines = words.last_lines
     if raised:

@@ -61,7 +61,7 @@ class Sighting:
     count: int = 0
     periods: list[Period] = field(default_factory=list)
     """The first, and the latest."""
-    last_words: str = ""
+    closing_text: str = ""
     """What was said when it ended."""
     nodes: int = 1
 
@@ -90,7 +90,7 @@ class Sightings:
         for sighting in self._open:
             if ending.is_of(sighting.finding):
                 sighting.periods[-1].ended_at = when
-                sighting.last_words = ending.text
+                sighting.closing_text = ending.text
         self._open = [sighting for sighting in self._open if not ending.is_of(sighting.finding)]
 
     def attempt_ended(self) -> None:

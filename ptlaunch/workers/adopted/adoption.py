@@ -35,7 +35,7 @@ class AdoptedRank(Rank):
         return self.exiting_since or self.ended_at or self._clock()
 
     def take(self, update: Update) -> None:
-        self._take_last_words(self.python, update)
+        self._take_exit_report(self.python, update)
         if place := _place_in_a_world(self.python):
             self._base = replace(
                 self._base, rank=place[0], world_size=max(place[1] or self._base.world_size, place[0] + 1)

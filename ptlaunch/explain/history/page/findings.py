@@ -32,16 +32,16 @@ def section(account: Account) -> Element:
     return tag("section", tag("h2", "Findings"), *cards, notes(caveat))
 
 
-def card(finding: Finding, when: str = "", last_words: str = "") -> Element:
+def card(finding: Finding, when: str = "", closing_text: str = "") -> Element:
     head = tag("header", tag("code", f"{finding.severity}[{finding.code}]"), " ", tag("small", when))
     evidence = tag("ul", *(tag("li", line) for line in finding.evidence)) if finding.evidence else None
     hint = tag("p", f"Hint: {finding.hint}", css="hint") if finding.hint else None
-    ending = tag("p", f"Then: {last_words}", css="hint") if last_words else None
+    ending = tag("p", f"Then: {closing_text}", css="hint") if closing_text else None
     return tag("article", head, tag("p", finding.message), evidence, hint, ending, css=f"finding {finding.severity}")
 
 
 def _of_one_code(same: Sequence[Sighting]) -> Iterator[Element]:
-    cards = [card(sighting.finding, _when(sighting), sighting.last_words) for sighting in same]
+    cards = [card(sighting.finding, _when(sighting), sighting.closing_text) for sighting in same]
     if len(cards) <= _IN_VIEW + 1:
         yield from cards
         return

@@ -48,7 +48,7 @@ class Stream(Enum):
 
 
 @dataclass(frozen=True)
-class LastWords:
+class StderrTail:
     native_error: str = ""
     """What C++ code died of, or NCCL's watchdog gave up for, with the lines that continue it."""
     is_the_watchdogs: bool = False
@@ -70,7 +70,7 @@ class LastWords:
         return printable(_GAVE_UP.split(first)[-1].strip(), _SHOWN_LENGTH)
 
 
-def read(tail: bytes, rank: int, stream: Stream = Stream.OWN) -> LastWords:
+def read(tail: bytes, rank: int, stream: Stream = Stream.OWN) -> StderrTail:
     text = tail.decode(errors="replace")
     lines = _lines_of(text, None if stream is Stream.OWN else rank)
     native_at = _native_error_at(lines)
@@ -78,7 +78,7 @@ def read(tail: bytes, rank: int, stream: Stream = Stream.OWN) -> LastWords:
     own = lines
     if stream in (Stream.SHARED, Stream.OF_A_LAUNCHER):
         own = _lines_of("\n".join(line for line in text.split("\n") if f"[rank{rank}]:" in line), rank)
-    return LastWords(
+    return StderrTail(
         native_error="" if native_at is None else _native_error(lines[native_at:]),
         is_the_watchdogs=native_at is not None and bool(_GAVE_UP.search(lines[native_at])),
         native_came_first=native_at is not None and not any(_TRACEBACK in line for line in lines[:native_at]),

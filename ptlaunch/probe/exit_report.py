@@ -14,7 +14,7 @@ from . import errors
 from .responder import Responder
 
 
-class LastWords:
+class ExitReport:
     def __init__(self, responder: Responder) -> None:
         import threading
 
