@@ -90,7 +90,7 @@ def harm(job):
 
 def run_through_harm(seed):
     dice = random.Random(seed)
-    ways = {"no_network_check": seed % 7 == 0, "examines": seed % 2 == 1, "survive_eviction": seed % 5 == 4}
+    ways = {"no_network_check": seed % 7 == 0, "has_health_checks": seed % 2 == 1, "survive_eviction": seed % 5 == 4}
     job = Job(dice, *dice.choice(SHAPES), **LIMITS, max_restarts=dice.choice([0, 1, 50]), **ways)
     for rank in range(1, job.shape[1]):
         job.add(rank)

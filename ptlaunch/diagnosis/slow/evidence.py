@@ -21,10 +21,12 @@ def of_throttling(throttling: Iterable[Throttling]) -> list[str]:
 
 def _of_one_node(throttling: Throttling) -> list[str]:
     held = [(gpu, reasons) for gpu in throttling.gpus if (reasons := gpu_health.slowdowns(gpu.clock_reasons))]
-    lines = [f"the clock of {gpu.label} on {brakes.host} is held down by {reasons}" for gpu, reasons in held[:2]]
+    lines = [f"the clock of {gpu.label} on {throttling.host} is held down by {reasons}" for gpu, reasons in held[:2]]
     if throttling.cpu_throttled >= _THROTTLED:
-        limit = f" of {brakes.cpu_quota:g} cores" if throttling.cpu_quota else ""
-        lines.append(f"{brakes.host} was throttled at its CPU limit{limit} in {brakes.cpu_throttled:.0%} of periods")
+        limit = f" of {throttling.cpu_quota:g} cores" if throttling.cpu_quota else ""
+        lines.append(
+            f"{throttling.host} was throttled at its CPU limit{limit} in {throttling.cpu_throttled:.0%} of periods"
+        )
     return lines
 
 

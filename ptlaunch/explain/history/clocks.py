@@ -9,17 +9,17 @@ NOTICEABLE = 2.0
 
 def align(launchers: Sequence[Launcher]) -> None:
     """For those that saw no attempt end, and so never heard the lead's time: they were killed, or still run."""
-    seated = [launcher for launcher in launchers if launcher.first_assignment]
-    if any(launcher.attempts[0].is_of_one_node_among_many for launcher in seated if launcher.attempts):
+    assigned = [launcher for launcher in launchers if launcher.first_assignment]
+    if any(launcher.attempts[0].is_of_one_node_among_many for launcher in assigned if launcher.attempts):
         return
     starts = {
         attempt.number: attempt.started_at
-        for launcher in seated
+        for launcher in assigned
         for attempt in launcher.attempts
         if attempt.started_at is not None
     }
     peers: dict[int, Launcher] = {}
-    for launcher in sorted(seated, key=lambda one: (one.ahead is None, one.node_rank != 0)):
+    for launcher in sorted(assigned, key=lambda one: (one.ahead is None, one.node_rank != 0)):
         assert launcher.first_assignment and launcher.last_assignment
         assignment = launcher.first_assignment
         peer = peers.setdefault(assignment.attempt, launcher)

@@ -44,7 +44,7 @@ _MOST_OF_A_KIND = 12
 
 class _Expecting(Enum):
     ANYTHING = auto()
-    SEQUEL = auto()
+    NEXT_IN_CHAIN = auto()
     """The next exception in a chain."""
     REASON = auto()
     """The line after `Last error:`."""
@@ -136,7 +136,7 @@ class Errors:
         if not error:
             return False
         if text.startswith(("During handling of the above", "The above exception was the direct")):
-            stream.expecting = _Expecting.SEQUEL
+            stream.expecting = _Expecting.NEXT_IN_CHAIN
         elif text.endswith("Last error:"):
             stream.expecting = _Expecting.REASON
         elif stream.expecting is _Expecting.REASON:
@@ -179,7 +179,7 @@ class Errors:
         elif is_ignored:
             stream.expecting = _Expecting.IGNORED
         elif margin.endswith("Original "):  # a DataLoader's worker, or a replica, raised it first
-            stream.expecting = _Expecting.SEQUEL
+            stream.expecting = _Expecting.NEXT_IN_CHAIN
             stream.traceback = Traceback(margin.removesuffix("Original "))
         else:
             stream.traceback = Traceback(margin.replace("+ Exception Group ", "| "))
@@ -227,7 +227,7 @@ class Errors:
         stream.quoted_for = None
         stream.is_under_hydra = False
         stream.just_raised = True
-        if expected is _Expecting.SEQUEL and earlier:
+        if expected is _Expecting.NEXT_IN_CHAIN and earlier:
             _chain(earlier, error)
         else:
             stream.error = error
@@ -331,15 +331,15 @@ def _take_reason(error: Error, text: str) -> bool:
     return True
 
 
-def _chain(error: Error, sequel: Error) -> None:
+def _chain(error: Error, later: Error) -> None:
     """Merges the next exception of a chain into the first."""
-    if sequel.form in (Form.UNCAUGHT, Form.FROM_THE_TOP) and error.form is not Form.UNCAUGHT:
-        error.form = sequel.form
+    if later.form in (Form.UNCAUGHT, Form.FROM_THE_TOP) and error.form is not Form.UNCAUGHT:
+        error.form = later.form
     raised_by_the_script = error.signature is None and error.where is not None and error.where.is_users
-    if sequel.is_symptom and raised_by_the_script:  # a `finally` block called a collective
+    if later.is_symptom and raised_by_the_script:  # a `finally` block called a collective
         return
-    error.signature = messages.most_telling(error.signature, sequel.signature)
+    error.signature = messages.most_telling(error.signature, later.signature)
     error.first = error.first or error.text
-    error.text = sequel.text
-    if sequel.where and (sequel.where.is_users or not error.where):
-        error.where = sequel.where
+    error.text = later.text
+    if later.where and (later.where.is_users or not error.where):
+        error.where = later.where

@@ -59,9 +59,9 @@ async def profile(group: WorkerGroup | None, order: TakeProfile, plan: Plan) -> 
     ranks = group.ranks.all() if group else ()
     subjects = [_Subject(rank) for rank in ranks if order.ranks is None or rank.rank in order.ranks]
     for_a_person = min(_MOST_SAMPLES, max(1, round(order.seconds * _SAMPLES_A_SECOND)))
-    throttling = cgroups.cpu_throttling()
+    before = cgroups.cpu_throttling()
     await _sample(subjects, order.seconds, for_a_person if order.ranks is None else _SAMPLES_OF_A_SUSPECT)
-    throttled = cgroups.cpu_throttling().share_since(throttling)
+    throttled = cgroups.cpu_throttling().share_since(before)
     devices: Sequence[Gpu] = ()
     if plan.host.gpus.visible and order.ranks is not None:
         devices = await in_thread(gpus.usage, plan.environment.get("CUDA_VISIBLE_DEVICES"))
