@@ -60,14 +60,14 @@ async def serve(sock: socket.socket, answers: Answers) -> asyncio.AbstractServer
 
 
 def _connect(run_dir: str, timeout: float) -> socket.socket:
-    line = socket.socket(socket.AF_UNIX)
+    connection = socket.socket(socket.AF_UNIX)
     try:
-        line.settimeout(timeout)
-        line.connect(os.path.join(run_dir, NAME))
+        connection.settimeout(timeout)
+        connection.connect(os.path.join(run_dir, NAME))
     except OSError:
-        line.close()
+        connection.close()
         raise
-    return line
+    return connection
 
 
 def identify(run_dir: str) -> Launcher | None:
@@ -88,7 +88,7 @@ def ask_for_a_profile(run_dir: str, seconds: float) -> ProfileView | None:
 
 
 def _ask(run_dir: str, request: bytes, kind: type[T], timeout: float) -> T | None:
-    with contextlib.suppress(OSError, ValueError), _connect(run_dir, timeout) as line, line.makefile("rb") as answer:
-        line.sendall(request + b"\n")
+    with contextlib.suppress(OSError, ValueError), _connect(run_dir, timeout) as connection, connection.makefile("rb") as answer:
+        connection.sendall(request + b"\n")
         return codec.load(kind, codec.parse(answer.readline()))
     return None

@@ -61,7 +61,7 @@ class _BorrowedSocket(socket.socket):
         """Leaves the number open, since by now it may be the script's."""
 
 
-class Line:
+class Connection:
     """The connection to the launcher."""
 
     def __init__(self, path: str) -> None:
@@ -90,19 +90,19 @@ class Address:
         self.run_dir = run_dir
         self._slot = slot
 
-    def connect(self, **hello: Any) -> Line:
-        line = Line(os.path.join(self.run_dir, "probe"))
-        line.send({"slot": self._slot, "own_pid": os.getpid(), **hello}, wait=False)
-        return line
+    def connect(self, **hello: Any) -> Connection:
+        connection = Connection(os.path.join(self.run_dir, "probe"))
+        connection.send({"slot": self._slot, "own_pid": os.getpid(), **hello}, wait=False)
+        return connection
 
     def wait_for_leave(self, step: dict[str, Any]) -> None:
         """Tells the launcher what this process is about to do. It hangs up once that may go ahead."""
         with contextlib.suppress(OSError):
-            line = self.connect(step=step)
+            connection = self.connect(step=step)
             try:
-                line.receive()
+                connection.receive()
             finally:
-                line.descriptor.close()
+                connection.descriptor.close()
 
 
 class _Loan:

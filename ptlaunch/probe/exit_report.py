@@ -58,7 +58,7 @@ class ExitReport:
             responder.reconnect_if_closed()
             error = errors.uncaught()
             words = {"exiting": True, "log_end": log_end, "reading": responder.reader.last_look(error)}
-            responder.line.send({**words, **self._ending(error)}, wait=False)
+            responder.connection.send({**words, **self._ending(error)}, wait=False)
 
     def _ending(self, error: BaseException | None) -> dict[str, Any]:
         if error:

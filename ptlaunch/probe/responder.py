@@ -32,7 +32,7 @@ class Responder:
         descriptor = self._stack_file.descriptor
         self._stack_file_facts = {"name": name, "number": descriptor.number, "inode": descriptor.identity[1]}
         try:
-            self.line = address.connect(is_child=is_child, stack_file=self._stack_file_facts, **origin)
+            self.connection = address.connect(is_child=is_child, stack_file=self._stack_file_facts, **origin)
         except OSError:
             self._stack_file.close()
             raise
@@ -51,8 +51,8 @@ class Responder:
         greeted.acquire(timeout=_LONGEST_ANSWER)
 
     def reconnect_if_closed(self) -> None:
-        if not self.line.descriptor.is_ours():
-            self.line = self._address.connect(is_child=self._is_child, stack_file=self._stack_file_facts)
+        if not self.connection.descriptor.is_ours():
+            self.connection = self._address.connect(is_child=self._is_child, stack_file=self._stack_file_facts)
 
     def leave_torch_alone(self) -> None:
         """A thread inside C++ as Python shuts down aborts the process."""
@@ -63,7 +63,7 @@ class Responder:
 
     def abandon(self) -> None:
         """For a fork."""
-        self.line.descriptor.close()
+        self.connection.descriptor.close()
         self._stack_file.close()
 
     def _serve(self, greeted: Any) -> None:
@@ -71,12 +71,12 @@ class Responder:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {STACK_SIGNAL or 0})
         with contextlib.suppress(Exception):
             try:
-                self.line.send({"thread": get_native_id(), "takes_signal": self._stack_file.takes_signal()})
+                self.connection.send({"thread": get_native_id(), "takes_signal": self._stack_file.takes_signal()})
             finally:
                 greeted.release()
-            while question := self.line.receive():
+            while question := self.connection.receive():
                 with self._busy:
-                    self.line.send({"reading": self._answer(question[0])})
+                    self.connection.send({"reading": self._answer(question[0])})
         with contextlib.suppress(Exception):
             if not self._stack_file.descriptor.is_ours():
                 self._stack_file.close()

@@ -46,20 +46,20 @@ def _streams() -> "tuple[list[int], Relay | LogFile | None]":
     return [0, relay.inlet if is_shared else 1, relay.inlet], relay
 
 
-def _hand_over(line: _socket.socket, streams: list[int]) -> None:
+def _hand_over(connection: _socket.socket, streams: list[int]) -> None:
     cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     body = marshal.dumps((sys.argv[1:], dict(os.environ), cpus, os.getpid()))
     descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in streams)
-    line.connect(os.path.join(os.environ["_PTLAUNCH_RUN_DIR"], "standin"))
-    line.sendmsg([len(body).to_bytes(4, "big")], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
-    line.sendall(body)
+    connection.connect(os.path.join(os.environ["_PTLAUNCH_RUN_DIR"], "standin"))
+    connection.sendmsg([len(body).to_bytes(4, "big")], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
+    connection.sendall(body)
 
 
-def _say(line: _socket.socket, data: bytes) -> bool:
+def _say(connection: _socket.socket, data: bytes) -> bool:
     """False if the launcher has gone. The handler of SIGTERM must not speak in the middle."""
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTERM])
     try:
-        line.sendall(data)
+        connection.sendall(data)
     except OSError:
         return False
     finally:
@@ -67,17 +67,17 @@ def _say(line: _socket.socket, data: bytes) -> bool:
     return True
 
 
-def _send_tail(line: _socket.socket, log: "Relay | LogFile | None", end: int) -> None:
+def _send_tail(connection: _socket.socket, log: "Relay | LogFile | None", end: int) -> None:
     tail = log.tail(end) if isinstance(log, LogFile) else b""
     if isinstance(log, Relay):
         tail = log.tail()
         deadline = time.monotonic() + _FLUSH_BEFORE_TAIL
         while not log.is_flushed and time.monotonic() < deadline:
             time.sleep(_POLL)
-    _say(line, TAIL_FOLLOWS + len(tail).to_bytes(4, "big") + tail)
+    _say(connection, TAIL_FOLLOWS + len(tail).to_bytes(4, "big") + tail)
 
 
-def _finish(line: _socket.socket, relay: "Relay") -> None:
+def _finish(connection: _socket.socket, relay: "Relay") -> None:
     """Writes what is left. The launcher decides how long a stalled reader is waited for."""
     began = time.monotonic()
     while not relay.has_ended and time.monotonic() < began + _FOR_STRAGGLERS:
@@ -86,23 +86,23 @@ def _finish(line: _socket.socket, relay: "Relay") -> None:
     written, heard_at = relay.written, time.monotonic()
     while not relay.is_flushed and time.monotonic() < heard_at + _WITHOUT_A_LAUNCHER:
         time.sleep(_POLL if time.monotonic() < began + _LONG_POLL else _LONG_POLL)
-        if _say(line, STILL_WRITING if relay.written > written else STALLED):
+        if _say(connection, STILL_WRITING if relay.written > written else STALLED):
             heard_at = time.monotonic()
         written = relay.written
 
 
-def _obey(line: _socket.socket, log: "Relay | LogFile | None", guarded: set[int]) -> int | None:
+def _obey(connection: _socket.socket, log: "Relay | LogFile | None", guarded: set[int]) -> int | None:
     """The code to exit with, or None if the launcher has gone."""
-    _signal.signal(_signal.SIGTERM, lambda *_: _say(line, GOT_SIGTERM))
+    _signal.signal(_signal.SIGTERM, lambda *_: _say(connection, GOT_SIGTERM))
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGTERM])
     heard = b""
-    while data := line.recv(4096):
+    while data := connection.recv(4096):
         *orders, heard = (heard + data).split(b"\n")
         for word, number in map(bytes.split, orders):
             if word == b"exit":
                 return int(number)
             if word == b"tail":
-                _send_tail(line, log, int(number))
+                _send_tail(connection, log, int(number))
             elif word == b"gone":
                 guarded.discard(int(number))
             else:  # a negative number is a process group
@@ -133,13 +133,13 @@ def main() -> None:
     _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTERM])  # for good, in the relay's thread
     streams, log = _streams()
     relay = log if isinstance(log, Relay) else None
-    line = _socket.socket(_socket.AF_UNIX)
+    connection = _socket.socket(_socket.AF_UNIX)
     guarded: set[int] = set()
     try:
-        _hand_over(line, streams)
+        _hand_over(connection, streams)
         if relay:
             os.close(relay.inlet)
-        exit_code = _obey(line, log, guarded)
+        exit_code = _obey(connection, log, guarded)
     except OSError:
         exit_code = None
     try:
@@ -147,7 +147,7 @@ def main() -> None:
             _kill(guarded)
             _clear_if_abandoned(os.environ["_PTLAUNCH_RUN_DIR"])
         if relay:
-            _finish(line, relay)
+            _finish(connection, relay)
     finally:
         os._exit(1 if exit_code is None else exit_code)
 

@@ -19,8 +19,8 @@ _HEADER = len(standin.TAIL_FOLLOWS) + 4
 
 
 class StandIn:
-    def __init__(self, line: socket.socket, launch: Launch, pid: int = 0) -> None:
-        self._line = line
+    def __init__(self, connection: socket.socket, launch: Launch, pid: int = 0) -> None:
+        self._connection = connection
         self._loop = asyncio.get_running_loop()
         self.launch = launch
         self.pid = pid
@@ -81,11 +81,11 @@ class StandIn:
 
     def _listen(self) -> None:
         if not self.has_gone.is_set():
-            self._loop.add_reader(self._line, self._read)
+            self._loop.add_reader(self._connection, self._read)
 
     def _read(self) -> None:
         try:
-            data = self._line.recv(2**16)
+            data = self._connection.recv(2**16)
         except BlockingIOError:
             return
         except OSError:
@@ -115,14 +115,14 @@ class StandIn:
 
     def _close(self) -> None:
         if not self.has_gone.is_set():
-            self._loop.remove_reader(self._line)
-            self._line.close()
+            self._loop.remove_reader(self._connection)
+            self._connection.close()
             self.has_gone.set()
             self._has_answered.set()
 
     def _say(self, text: str) -> None:
         with contextlib.suppress(OSError):
-            self._line.sendall(f"{text}\n".encode())
+            self._connection.sendall(f"{text}\n".encode())
 
 
 class Listener:
@@ -149,40 +149,40 @@ class Listener:
             while True:
                 await _readable(self._server)
                 try:
-                    line, _ = self._server.accept()
+                    connection, _ = self._server.accept()
                 except BlockingIOError:
                     continue
                 except OSError as error:
                     self._on_error(error, False)
                     await asyncio.sleep(_AFTER_AN_ERROR)
                 else:
-                    arrival = asyncio.create_task(self._receive(line))
+                    arrival = asyncio.create_task(self._receive(connection))
                     self._arrivals.add(arrival)
                     arrival.add_done_callback(self._arrivals.remove)
 
-    async def _receive(self, line: socket.socket) -> None:
-        line.setblocking(False)
-        await _readable(line)
+    async def _receive(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        await _readable(connection)
         async with self._turn:  # so that the launcher holds the streams of only one at a time
-            if stand_in := await self._read_order(line):
+            if stand_in := await self._read_order(connection):
                 self._on_arrival(stand_in)
                 await stand_in.is_dealt_with.wait()
 
-    async def _read_order(self, line: socket.socket) -> StandIn | None:
+    async def _read_order(self, connection: socket.socket) -> StandIn | None:
         streams: list[int] = []
         with contextlib.suppress(OSError, EOFError, ValueError, TypeError):  # it was killed on the way
-            size, streams, flags, _ = socket.recv_fds(line, 4, 3)
+            size, streams, flags, _ = socket.recv_fds(connection, 4, 3)
             if flags & socket.MSG_CTRUNC:
                 self._on_error(OSError(errno.EMFILE, os.strerror(errno.EMFILE)), True)
             else:
-                argv, env, cpus, pid = marshal.loads(await self._read(line, int.from_bytes(size, "big")))
-                return StandIn(line, Launch(argv, env, streams, cpus), pid)
-        StandIn(line, Launch((), {}, streams)).dismiss()
+                argv, env, cpus, pid = marshal.loads(await self._read(connection, int.from_bytes(size, "big")))
+                return StandIn(connection, Launch(argv, env, streams, cpus), pid)
+        StandIn(connection, Launch((), {}, streams)).dismiss()
         return None
 
-    async def _read(self, line: socket.socket, size: int) -> bytes:
+    async def _read(self, connection: socket.socket, size: int) -> bytes:
         body = b""
-        while len(body) < size and (data := await self._loop.sock_recv(line, size - len(body))):
+        while len(body) < size and (data := await self._loop.sock_recv(connection, size - len(body))):
             body += data
         return body
 

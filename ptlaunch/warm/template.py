@@ -45,14 +45,14 @@ class Template:
     def __init__(self, children: Children, env: Mapping[str, str], modules: Sequence[str]) -> None:
         self._children = children
         self.env = env
-        self._line, theirs = socket.socketpair()
-        self._line.setblocking(False)
+        self._connection, theirs = socket.socketpair()
+        self._connection.setblocking(False)
         with theirs:
             argv = [sys.executable, "-u", _PROGRAM, str(theirs.fileno()), *modules]
             self.pid = children.spawn_helper(Launch(argv, env, helper=True), self._ended, keep=[theirs.fileno()])
         self._alive = True
         self._turn = asyncio.Lock()
-        self._greeting = asyncio.create_task(_read(self._line))
+        self._greeting = asyncio.create_task(_read(self._connection))
 
     async def ready(self) -> Contents:
         """Waits for the imports."""
@@ -79,7 +79,7 @@ class Template:
             await self._order(marshal.dumps(await order()), ())
         except OSError:
             return None
-        return await _read(self._line)
+        return await _read(self._connection)
 
     async def fork(self, launch: Launch, on_exit: OnExit, **order: Any) -> int:
         """The new process is the launcher's own child. `order` says what it runs; see `template_main`.
@@ -90,20 +90,20 @@ class Template:
         await self.ready()
         body = marshal.dumps({"argv": list(launch.argv), "env": dict(launch.env), "cpus": list(launch.cpus), **order})
         started_at = time.monotonic()
-        own_line, theirs = socket.socketpair()
-        with own_line, theirs:
-            own_line.setblocking(False)
+        own_connection, theirs = socket.socketpair()
+        with own_connection, theirs:
+            own_connection.setblocking(False)
             try:
                 await within(self._order(body, [*launch.streams, theirs.fileno()]), _FORK_TIMEOUT)
                 theirs.close()
-                answer = await within(_read(own_line), _FORK_TIMEOUT)
+                answer = await within(_read(own_connection), _FORK_TIMEOUT)
             except (OSError, asyncio.TimeoutError):
                 self.close()
                 raise Unavailable("it could not fork") from None
             if answer is None:
                 raise ForkLost
             try:
-                own_line.send(b"go")
+                own_connection.send(b"go")
             except OSError:
                 raise ForkLost from None
         pid = int(answer["pid"])
@@ -118,27 +118,27 @@ class Template:
     async def _order(self, body: bytes, descriptors: Sequence[int]) -> None:
         async with self._turn:
             # The descriptors go with the first bytes, in a call that cannot wait for room.
-            while not _try_to_send(self._line, len(body).to_bytes(4, "big"), descriptors):
+            while not _try_to_send(self._connection, len(body).to_bytes(4, "big"), descriptors):
                 await asyncio.sleep(0.005)
-            await asyncio.get_running_loop().sock_sendall(self._line, body)
+            await asyncio.get_running_loop().sock_sendall(self._connection, body)
 
     def _ended(self, _status: int) -> None:
         self._alive = False
 
 
-def _try_to_send(line: socket.socket, data: bytes, descriptors: Sequence[int]) -> bool:
+def _try_to_send(connection: socket.socket, data: bytes, descriptors: Sequence[int]) -> bool:
     try:
-        socket.send_fds(line, [data], descriptors)
+        socket.send_fds(connection, [data], descriptors)
     except BlockingIOError:
         return False
     return True
 
 
-async def _read(line: socket.socket) -> dict[str, Any] | None:
+async def _read(connection: socket.socket) -> dict[str, Any] | None:
     """None if the line closes first."""
     heard = b""
     with contextlib.suppress(OSError):
-        while data := await asyncio.get_running_loop().sock_recv(line, 65536):
+        while data := await asyncio.get_running_loop().sock_recv(connection, 65536):
             heard += data
             if heard.endswith(b"\n"):
                 return dict(json.loads(heard))

@@ -32,8 +32,8 @@ def _load(path: str) -> Any:
 class _Contents:
     """What has been imported. After each change the launcher is sent a line that describes it."""
 
-    def __init__(self, line: socket.socket) -> None:
-        self._line = line
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
         self._first_environ = dict(os.environ)
         self.watching = _load("template_imports.py")
         self.imports = self.watching.Imports()
@@ -64,15 +64,15 @@ class _Contents:
         )
 
     def _say(self, **description: Any) -> None:
-        self._line.sendall(json.dumps(description).encode() + b"\n")
+        self._connection.sendall(json.dumps(description).encode() + b"\n")
 
 
-def _serve(line: socket.socket, contents: _Contents) -> dict[str, Any]:
+def _serve(connection: socket.socket, contents: _Contents) -> dict[str, Any]:
     """Returns only in a new process, with its order."""
     launcher, kernel = os.getppid(), _load("../supervisor/kernel.py")
-    order, descriptors = _fork_on_request(line, contents)
-    line.close()
-    *streams, own_line = descriptors
+    order, descriptors = _fork_on_request(connection, contents)
+    connection.close()
+    *streams, own_connection = descriptors
     _become_an_orphan()
     kernel.die_with(launcher)
     os.setsid()
@@ -82,19 +82,19 @@ def _serve(line: socket.socket, contents: _Contents) -> dict[str, Any]:
         os.close(stream)
     if order["cpus"]:
         os.sched_setaffinity(0, order["cpus"])
-    if not _may_run(own_line):
+    if not _may_run(own_connection):
         os._exit(1)
     return order
 
 
-def _fork_on_request(line: socket.socket, contents: _Contents) -> tuple[dict[str, Any], list[int]]:
+def _fork_on_request(connection: socket.socket, contents: _Contents) -> tuple[dict[str, Any], list[int]]:
     """If a fork fails, the launcher sees its line close."""
     while True:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        size, descriptors, _, _ = socket.recv_fds(line, 4, 4)
+        size, descriptors, _, _ = socket.recv_fds(connection, 4, 4)
         if not size:
             os._exit(0)
-        order = marshal.loads(line.recv(int.from_bytes(size, "big"), socket.MSG_WAITALL))
+        order = marshal.loads(connection.recv(int.from_bytes(size, "big"), socket.MSG_WAITALL))
         if "argv" not in order:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may run a program, and ask how it ended
             contents.add(order)
@@ -118,18 +118,18 @@ def _become_an_orphan() -> None:
 
 
 def _may_run(descriptor: int) -> bool:
-    with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as line:
-        line.sendall(json.dumps({"pid": os.getpid()}).encode() + b"\n")
-        return bool(line.recv(2))
+    with contextlib.suppress(OSError), socket.socket(fileno=descriptor) as connection:
+        connection.sendall(json.dumps({"pid": os.getpid()}).encode() + b"\n")
+        return bool(connection.recv(2))
     return False
 
 
 def main() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(_HERE)]
-    line, modules = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
-    contents, warm, import_log = _Contents(line), _load("warm_main.py"), _load("import_log.py")
+    connection, modules = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
+    contents, warm, import_log = _Contents(connection), _load("warm_main.py"), _load("import_log.py")
     contents.add({"torch": modules})
-    order = _serve(line, contents)
+    order = _serve(connection, contents)
     env = contents.set_by_imports | order["env"]
     os.environ.clear()
     os.environ.update(env)

@@ -32,7 +32,7 @@ class Sighting:
 
 
 class Interpreter:
-    def __init__(self, hello: Hello, pid: int, line: asyncio.StreamWriter) -> None:
+    def __init__(self, hello: Hello, pid: int, connection: asyncio.StreamWriter) -> None:
         """`pid` is the kernel's word."""
         self._clock = asyncio.get_running_loop().time
         self.hello = hello
@@ -43,7 +43,7 @@ class Interpreter:
         """The nearest Python process above it, within the job."""
         self.is_child = hello.is_child
         self._stack_file = hello.stack_file
-        self._line = line
+        self._connection = connection
         self.connected = True
         self.probe_thread: int | None = None
         self.progress = Progress(self._clock())
@@ -119,11 +119,11 @@ class Interpreter:
         return self._ask_if_it_can(question) or asyncio.get_running_loop().create_future()
 
     def _ask_if_it_can(self, question: int) -> asyncio.Future[Reading] | None:
-        can_answer = self._has_thread and self.connected and not self._line.is_closing()
+        can_answer = self._has_thread and self.connected and not self._connection.is_closing()
         if not can_answer or len(self._unanswered) >= _MOST_UNANSWERED:
             return None
         self._unanswered.append(asyncio.get_running_loop().create_future())
-        self._line.write(bytes([question]))
+        self._connection.write(bytes([question]))
         return self._unanswered[-1]
 
     async def _see_without_the_gil(self, answer: asyncio.Future[Reading]) -> Sighting:

@@ -62,9 +62,9 @@ class Probes:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with (
             contextlib.suppress(*BROKEN, asyncio.CancelledError),
-            contextlib.closing(Channel(reader, writer)) as line,
+            contextlib.closing(Channel(reader, writer)) as connection,
         ):
-            hello = codec.load(Hello, codec.parse(await line.read_line(_MOST_BYTES)))
+            hello = codec.load(Hello, codec.parse(await connection.read_line(_MOST_BYTES)))
             if hello.slot not in self._workers:  # of an attempt that is over
                 return
             worker, listener = self._workers[hello.slot]
@@ -78,7 +78,7 @@ class Probes:
             try:
                 listener.connected(worker, python)
                 while True:
-                    update = codec.load(Update, codec.parse(await line.read_line(_MOST_BYTES)))
+                    update = codec.load(Update, codec.parse(await connection.read_line(_MOST_BYTES)))
                     if update.reading and update.reading.stack_sample:  # it is only for whoever asked
                         python.take(update)
                     else:
