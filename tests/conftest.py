@@ -30,8 +30,10 @@ def unavailable(reason):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def why_not_isolated():
-    return pods.isolate()
+def why_not_isolated(tmp_path_factory):
+    if not (reason := pods.isolate()):
+        pods.hide_other_jobs(tmp_path_factory.getbasetemp())
+    return reason
 
 
 @pytest.fixture(scope="session", autouse=True)

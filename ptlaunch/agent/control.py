@@ -88,7 +88,11 @@ def ask_for_a_profile(run_dir: str, seconds: float) -> ProfileView | None:
 
 
 def _ask(run_dir: str, request: bytes, kind: type[T], timeout: float) -> T | None:
-    with contextlib.suppress(OSError, ValueError), _connect(run_dir, timeout) as connection, connection.makefile("rb") as answer:
+    with (
+        contextlib.suppress(OSError, ValueError),
+        _connect(run_dir, timeout) as connection,
+        connection.makefile("rb") as answer,
+    ):
         connection.sendall(request + b"\n")
         return codec.load(kind, codec.parse(answer.readline()))
     return None

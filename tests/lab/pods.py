@@ -14,8 +14,9 @@ from pathlib import Path
 import psutil
 
 from tests.lab.dns import Dns
-from tests.lab.processes import Process, environment, until
+from tests.lab.processes import PYTHONS, ROOT, Process, environment, until
 
+_CLONE_NEWNS = 0x20000
 _CLONE_NEWNET = 0x40000000
 _SET_UP = """
 mount --bind "$1/hosts" /etc/hosts; mount --bind "$1/resolv.conf" /etc/resolv.conf
@@ -47,6 +48,20 @@ def isolate():
         return "the pod lab needs root, to make network namespaces"
     sh("ip", "link", "set", "lo", "up")
     return None
+
+
+def hide_other_jobs(own_folder):
+    """Gives this process temporary folders of its own, so that `status` finds no launcher but the tests'."""
+    assert ctypes.CDLL(None).unshare(_CLONE_NEWNS) == 0
+    sh("mount", "--make-rprivate", "/")
+    needed = [Path(path).resolve() for path in (own_folder, ROOT, sys.prefix, tempfile.gettempdir(), *PYTHONS)]
+    for shared in map(Path, ("/var/tmp", "/tmp")):
+        private = Path(tempfile.mkdtemp(dir=own_folder))
+        private.chmod(0o1777)
+        for name in {path.relative_to(shared).parts[0] for path in needed if shared in path.parents}:
+            (private / name).mkdir()
+            sh("mount", "--bind", shared / name, private / name)
+        sh("mount", "--rbind", private, shared)
 
 
 def pytorchjob(rank, size, job="bert"):

@@ -33,7 +33,6 @@ def planned(start, *argv, **env):
         "-m job",
         "-- ./wrapper.sh",
         "--exec -- python -u job.py",
-        "-- torchrun --standalone job.py",
     ],
 )
 def test_arguments_arrive_byte_for_byte(start, script, typed):
@@ -41,6 +40,12 @@ def test_arguments_arrive_byte_for_byte(start, script, typed):
     script('#!/bin/sh\npython job.py "$@"', "", "wrapper.sh")
     (seen,) = shown(start("ptlaunch", *typed.split(), *AWKWARD, b"\xff"))
     assert seen["argv"] == [*AWKWARD, os.fsdecode(b"\xff")]
+
+
+def test_a_torchrun_commands_arguments_are_what_torchrun_makes_them(start, script):
+    command = ["torchrun", "--standalone", script(SHOW), *AWKWARD[1:]]
+    (plain,), (launched,) = shown(start(*command)), shown(start("ptlaunch", "--", *command))
+    assert launched["argv"] == plain["argv"] and "$ 0 $HOME" in plain["argv"]
 
 
 @pytest.mark.parametrize(
