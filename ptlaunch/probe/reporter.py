@@ -136,7 +136,7 @@ class Probe:
             self._lookups.forget(self._joins)
         with contextlib.suppress(OSError):
             self._serve()
-            self._connect().line.send({"joining": call, "own_store": call["port"] if hosts else None}, wait=False)
+            self._connect().connection.send({"joining": call, "own_store": call["port"] if hosts else None}, wait=False)
         if self._exit_report:
             self._exit_report.follow_a_child_process(spawn)
         return bool(hosts and name == _USE_AGENT_STORE)

@@ -1,1 +1,1 @@
-"""Job membership as a pure state machine, with its sockets and DNS apart from it."""
+"""How the nodes of a job find each other and agree on its attempts. The lead and the member use no sockets."""

@@ -27,9 +27,9 @@ _TOKEN_HINT = "give every node the same PTLAUNCH_TOKEN, or none"
 
 
 def queueing_time(nnodes: int) -> float:
-    """What the limits of a call to the lead must allow for, when all nodes call at once.
+    """The extra seconds that a call to the lead may take when all nodes call at once.
 
-    Callers that gave up and called again would keep a slow lead busy with dead connections for good.
+    Without them, callers would give up and call again, and keep a slow lead busy with dead connections.
     """
     return max(0, nnodes - _SERVED_AT_ONCE) * _SECONDS_FOR_A_CALLER
 
@@ -46,13 +46,13 @@ def _unlike_versions(peer: str, greeting: wire.Greeting) -> Finding:
 
 
 async def is_a_members_call(channel: Channel) -> bool:
-    """As opposed to a test of the network, on the port that takes both."""
+    """True for a member's greeting, and false for a network test. The second port takes both."""
     channel.buffer += await channel.reader.read(wire.HANDSHAKE_BYTES)
     return channel.buffer.startswith(b"{")
 
 
 async def as_lead(channel: Channel, token: str | None, fingerprint: str = "") -> Finding | None:
-    """None if the peer may join. Raises one of `BROKEN` for a peer that is not worth a word."""
+    """Greets a caller. Returns None if it may join, or else why not. Raises one of `BROKEN` for a stray client."""
     if not channel.buffer:
         channel.buffer += await channel.reader.read(wire.HANDSHAKE_BYTES)
     peer = f"a node at {channel.peer_addr}"
@@ -76,7 +76,7 @@ async def as_lead(channel: Channel, token: str | None, fingerprint: str = "") ->
 
 
 async def _first_line(channel: Channel, queueing: float) -> bytes:
-    """torch's store meets a greeting with silence, so a slow answer is the moment to ask whether that is who it is."""
+    """Reads the lead's greeting. If that is slow, checks whether the port is torch's store, which never answers."""
     with contextlib.suppress(asyncio.TimeoutError):
         return await within(channel.read_line(wire.HANDSHAKE_BYTES), _SLOW_GREETING + queueing)
     if await is_torch_store(channel.peer_addr, channel.peer_port):

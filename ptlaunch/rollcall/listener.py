@@ -1,4 +1,4 @@
-"""A listening port that strangers cannot exhaust."""
+"""A listening port that stays open to members however many idle connections others make."""
 
 import asyncio
 import contextlib

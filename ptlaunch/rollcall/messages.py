@@ -23,7 +23,7 @@ def brief(record: AttemptRecord) -> AttemptRecord:
 
 @dataclass(frozen=True)
 class JobHistory:
-    """What must outlive the lead. Every member holds a copy and brings it to the next one."""
+    """The job's attempts so far. Every member holds a copy, so that a new lead can learn them."""
 
     run_id: str = ""
     restarts: int = 0
@@ -46,7 +46,7 @@ class JobHistory:
         return JobHistory(past.run_id, past.restarts + self.restarts, (*past.attempts, *later), self.lead)
 
     def completed_by(self, own: "JobHistory") -> "JobHistory":
-        """A lead passes on only the latest attempts, and a node may itself know of earlier ones."""
+        """Adds the earlier attempts from this node's `own` copy, since a lead sends only the latest."""
         if not self.attempts or own.run_id != self.run_id:
             return self
         earlier = tuple(record for record in own.attempts if record.attempt < self.attempts[0].attempt)
@@ -73,25 +73,25 @@ class Report:
     long_waits: int = 0
     """How often its ranks have stood still for half of NCCL's time-out."""
     unsaved: tuple[Finding, ...] = ()
-    """Its ranks that it has killed, or that raised or crashed after they were told to stop."""
+    """The node's ranks that were killed, or that raised or crashed after they were told to stop."""
     unkillable: Finding | None = None
     """A process of its last attempt outlasts SIGKILL, so it cannot start another."""
     nested_launcher: Failure | None = None
     """Each of its workers has begun a launcher of its own. That fails the attempt if it holds for every node."""
     joined: Joined | None = None
-    """Once it is done, if it is sure that its ranks were not in a world of the whole job."""
+    """Set once the node has finished, if it is sure that its ranks were not in a world of the whole job."""
     exiting: bool = False
     """This is its last report, and it needs nothing more from the lead."""
     warnings: tuple[Finding, ...] = ()
-    """The latest about its own health. It has shown them itself."""
+    """The node's latest warnings about its own health, which it has already printed."""
     memory_use: MemoryUse | None = None
     is_importing: bool = False
-    """Its template is not ready, so a running job would have to wait for it."""
+    """The node is still importing torch, so a running job would have to wait for it."""
     hidden_failures: tuple[Failure, ...] = ()
-    """Of ranks whose wrapper ended well. The others may not need them, so they count only if the attempt is stopped."""
+    """Failures of ranks whose wrapper exited with 0. They count only if the attempt is stopped for another reason."""
 
     def differs_from(self, other: "Report") -> bool:
-        """In more than its clocks, so that it should not wait for the next heartbeat."""
+        """True if more than the timers differ, so that the report should be sent before the next heartbeat."""
         return bool(_news_in(self) != _news_in(other))
 
 
@@ -140,10 +140,10 @@ class Word:
     """A part of a node's command, as digests, since arguments can hold secrets."""
 
     name: str
-    """Of the option that it belongs to, or of the script."""
+    """The name of the option that this word belongs to, or of the script."""
     plain: str
     placeless: str
-    """Without this node's own rank, name and address of the master."""
+    """The digest after this node's rank, its name and the master's address are taken out."""
 
 
 @dataclass(frozen=True)
@@ -175,9 +175,9 @@ class Join:
     gpus: tuple[str, ...] = ()
     """By UUID."""
     nccl_addr: str = ""
-    """Of the interface that NCCL will pick."""
+    """The address of the interface that NCCL will pick."""
     nccl_is_pinned: bool = False
-    """NCCL_SOCKET_IFNAME chose it, and so `addr` as well."""
+    """NCCL_SOCKET_IFNAME chose that interface, and so `addr` is on it too."""
     survives_eviction: bool = False
 
 
@@ -226,7 +226,7 @@ class Welcome:
     heartbeat: float
     """How often the lead expects a report."""
     job_is_over: bool = False
-    """The verdict follows."""
+    """The next message is the verdict."""
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ class Beat:
     urgent: bool = False
     """Report at once."""
     memory_use: MemoryUse | None = None
-    """The lead's own."""
+    """The memory use of the lead's node."""
     is_stalled: bool = False
 
 
@@ -245,7 +245,7 @@ class Waiting:
     certain: bool = False
     spare: bool = False
     awaits_health_checks: bool = False
-    """All are there. The checks have limits of their own, so --join-timeout does not end this wait."""
+    """All nodes have come, and run their health checks. Those have limits of their own, not --join-timeout."""
 
 
 @dataclass(frozen=True)
@@ -299,7 +299,7 @@ class Ended:
     record: AttemptRecord
     restarts: int
     goes_on: bool
-    """If not, the verdict follows."""
+    """Another attempt follows. If none does, the next message is the verdict."""
     next_step: str = ""
     """What happens next, in words."""
 
@@ -344,7 +344,7 @@ class PaceNews:
     time: float
     """On the lead's clock."""
     window: float
-    """Its length in seconds."""
+    """The length of a sampling window, in seconds."""
     own_gpu_share: float = 0.0
 
 
@@ -361,7 +361,7 @@ class TakeProfile:
     id: int
     seconds: float
     ranks: tuple[int, ...] | None
-    """Those that the lead suspects; None for all, when a person asks."""
+    """The ranks that the lead suspects, or None for all, when a person asks."""
     most_bytes: int
 
 

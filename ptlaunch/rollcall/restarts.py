@@ -14,13 +14,13 @@ _FAULTS = ("failed", "node-lost")
 class NextStep(Enum):
     END = auto()
     RESTART = auto()
-    """It costs one of --max-restarts."""
+    """Another attempt, which uses up one of --max-restarts."""
     FORM_AGAIN = auto()
-    """It is free."""
+    """Another attempt, which uses up no restart."""
 
 
 def decide(ended: Ending, outcome: Outcome, *, resizable: bool, restarts_left: int, has_leavers: bool) -> NextStep:
-    """`has_leavers`: some node was told to stop."""
+    """What follows an attempt. `has_leavers` means that some node was sent a signal to stop."""
     if ended == "node-left" or (resizable and ended in _CHANGES_OF_SIZE):
         return NextStep.FORM_AGAIN
     if ended not in _FAULTS or has_leavers or outcome.is_incurable:

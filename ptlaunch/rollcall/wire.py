@@ -58,7 +58,7 @@ def decode_from_lead(line: bytes) -> FromLead:
 
 
 def prove(token: str | None, role: str, member_nonce: str, lead_nonce: str) -> str:
-    """The role keeps one side's proof from being played back as the other's."""
+    """A digest that shows knowledge of the token. The role in it keeps one side's proof from serving the other."""
     if token is None:
         return ""
     import hmac  # OpenSSL takes a tenth of the launcher's memory

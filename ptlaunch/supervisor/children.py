@@ -15,7 +15,7 @@ from ptlaunch.supervisor import kernel, reaper
 from ptlaunch.supervisor.nonblocking import LastingThread
 
 _SHIELDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-"""Blocked in helpers: Slurm signals every process of a step, and only the launcher may act on that."""
+"""Signals that are blocked in helpers. Slurm signals every process of a step, and only the launcher may act on that."""
 OnExit = Callable[[int], None]
 
 
@@ -53,13 +53,13 @@ class Children:
         return wanted if limit < 0 else limit
 
     def spawn_helper(self, launch: Launch, on_exit: OnExit, keep: Sequence[int] = ()) -> int:
-        """For the launcher's own interpreter, which is in memory and so starts at once."""
+        """Starts torchrun or the template. That cannot block, since the launcher's interpreter is already in memory."""
         pid = self._spawn(launch, keep)
         self._watched[pid] = on_exit
         return pid
 
     async def spawn_worker(self, launch: Launch, on_exit: OnExit) -> int:
-        """For the user's command. A start lasts until the program is loaded, and that may lie on a hung mount."""
+        """Starts the user's command from a thread, since its program may lie on a hung mount."""
         self._parent_thread = self._parent_thread or LastingThread()
         started_at = time.monotonic()
         pid = await self._parent_thread.call(self._spawn, launch)
@@ -75,7 +75,7 @@ class Children:
             self._loop.call_soon(on_exit, status)
 
     def _spawn(self, launch: Launch, keep: Sequence[int] = ()) -> int:
-        """In a session of its own, as under torchrun: it keeps the terminal, but Ctrl-C reaches only the launcher."""
+        """Starts a process in a session of its own, as torchrun does, so that Ctrl-C reaches only the launcher."""
         launcher = os.getpid()
 
         def prepare() -> None:
@@ -116,7 +116,7 @@ class Children:
 
 
 def _inherited_descriptors() -> list[int]:
-    """Those that this process was given beside its streams, as by `<(...)`. Python opens its own as not inheritable."""
+    """The descriptors that this process inherited beside its three streams, as from `<(...)`."""
     found = []
     with contextlib.suppress(OSError):
         for number in map(int, os.listdir("/dev/fd")):

@@ -25,14 +25,17 @@ class Result:
 
 
 def of_own_file(path: str, *arguments: str) -> list[str]:
-    """Runs it with neither its own folder nor the current one on the path, since their modules could shadow others."""
+    """The command that runs one of ptlaunch's files, with neither its folder nor the current one on `sys.path`."""
     tidy = "import sys; sys.path[:] = filter(None, sys.path)"
     run_it = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     return [*bundled.own_python(), "-c", f"{tidy}; {run_it}", path, *arguments]
 
 
 def run(argv: Sequence[str], timeout: float, on_wait: Callable[[float], None] | None = None) -> Result | None:
-    """None if it took too long. Raises OSError if it cannot start. `on_wait` is told the seconds waited so far."""
+    """Runs a command to its end. Returns None after the time-out, and raises OSError if it cannot start.
+
+    `on_wait` is called with the seconds waited so far.
+    """
     started_at = time.monotonic()
     child = subprocess.Popen(
         argv,

@@ -1,4 +1,4 @@
-"""What only Linux offers. Elsewhere these do nothing, and only the stand-ins end a dead launcher's workers."""
+"""Calls that only Linux offers: adopting orphans, dying with a parent, marking processes. Elsewhere they do nothing."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ def adopt_orphans() -> bool:
 
 
 def die_with(parent: int) -> None:
-    """It is the end of the parent's forking thread that counts."""
+    """Has the kernel kill this process when the thread of `parent` that forked it ends."""
     if _prctl is not None:
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
         if os.getppid() != parent:

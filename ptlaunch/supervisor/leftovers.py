@@ -11,7 +11,10 @@ from ptlaunch.supervisor import kernel
 
 
 class Leftovers:
-    """Not every descendant is the job's: PID 1 inherits all orphans, and a shell may have left children of its own."""
+    """The processes that an attempt has left running.
+
+    Not every descendant is one: PID 1 inherits all orphans, and a shell may have left children of its own.
+    """
 
     def __init__(
         self, sessions: Collection[int], run_dir: str, spared: Collection[int], spared_session: int | None
@@ -47,7 +50,7 @@ class Leftovers:
 
 
 def _has_ended(process: psutil.Process) -> bool:
-    """A zombie with threads left still holds its memory and its GPU."""
+    """True once it holds nothing. A zombie with threads left still has its memory and its GPU."""
     return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
 
 

@@ -1,4 +1,4 @@
-"""Keeps what may take for ever from holding up the loop."""
+"""Time limits and threads, for calls that could otherwise block the event loop."""
 
 import asyncio
 import concurrent.futures
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 async def within(work: Awaitable[T], seconds: float) -> T:
-    """`asyncio.wait_for`, which before Python 3.12 can swallow a cancellation and so keep a retry loop alive."""
+    """Like `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation and keep a retry loop alive."""
     task = asyncio.ensure_future(work)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())  # so that none is logged as unread
     try:

@@ -30,7 +30,10 @@ def reap() -> list[tuple[int, int]]:
 
 
 def status_of(pid: int, started_at: float) -> int | None:
-    """None if it was not reaped here. `started_at`, from `time.monotonic`, rules out an earlier holder of the id."""
+    """A child's status if it was reaped here.
+
+    `started_at`, from `time.monotonic`, rules out an earlier holder of the id.
+    """
     with _lock:
         if pid not in _reaped:
             return None

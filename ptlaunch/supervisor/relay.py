@@ -15,11 +15,11 @@ _READ_BYTES = 2**16
 _MOST_PENDING = 2**21
 _LONGEST_LINE = 2**20
 _LINE_WAIT = 0.5
-"""For the rest of a line. A prompt or a progress bar shows after this long."""
+"""How long to wait for the rest of a line. A prompt or a progress bar shows after this long."""
 
 
 class Relay:
-    """A reader that stalls holds up the worker, as it would without this."""
+    """Copies from a pipe to `destination` in a thread. A stalled reader holds up the worker, as it would anyway."""
 
     def __init__(self, destination: int) -> None:
         self._destination = destination
@@ -43,7 +43,7 @@ class Relay:
             return not (self._pending or self._is_writing)
 
     def tail(self) -> bytes:
-        """It includes what is still in the pipe, even if the reader has stalled."""
+        """The end of what the worker has written, including what is still in the pipe."""
         self._catch_up()
         with self._lock:
             return bytes(self._tail)
@@ -77,7 +77,7 @@ class Relay:
             os.read(self._bell, _READ_BYTES)
 
     def _read(self) -> bool:
-        """False if there was nothing."""
+        """Reads once from the worker. Returns False if there was nothing."""
         if self.has_ended:
             return False
         try:
@@ -116,7 +116,7 @@ class Relay:
             self._held_since = time.monotonic()  # a stalled reader must not use up the time of a half-read line
 
     def _write_in_turn(self, data: bytes) -> None:
-        """A pipe keeps only short writes whole. So the relays take turns, and others can come only between lines."""
+        """Writes whole lines under a lock that all relays share, since a pipe keeps only short writes whole."""
         self._set_turn(fcntl.LOCK_EX)
         try:
             start = 0
@@ -145,7 +145,7 @@ class Relay:
                 self.written += count
 
     def _pass_on_the_broken_pipe(self) -> None:
-        """So that `ptlaunch ... 2>&1 | head` ends, as the script alone would."""
+        """Closes the worker's pipe too, so that `ptlaunch ... 2>&1 | head` ends as the script alone would."""
         with self._lock:
             self.has_ended = True
             self._pending.clear()

@@ -41,7 +41,7 @@ class RunFolder:
 
     @property
     def variables(self) -> dict[str, str]:
-        """For the job's processes."""
+        """The environment variables that tell the job's processes of this folder."""
         return {RUN_DIR_VARIABLE: self.path} | ({"TMPDIR": self.path} if self._is_also_tmpdir else {})
 
     @property
@@ -49,7 +49,7 @@ class RunFolder:
         return os.path.join(self.path, "logs")
 
     async def open(self, sockets: Mapping[str, Serve], files: Mapping[str, bytes]) -> None:
-        """Both are by their names in the folder."""
+        """Makes the folder with these sockets and files, each given by its name."""
         self._sockets = sockets
         self._files = files
         if not await self._move():
@@ -61,7 +61,7 @@ class RunFolder:
             await self.mend(needs_room=False)
 
     async def mend(self, needs_room: bool) -> None:
-        """Puts back what is missing, or else moves. If there is nowhere better, it stays."""
+        """Makes again whatever a cleaner has removed, or else moves to another temporary folder, if there is one."""
         async with self._turn:
             try:
                 await self._furnish(self.path)
@@ -107,7 +107,10 @@ class RunFolder:
             self._events.emit(VariableSet("TMPDIR", self.path, "torch needs a writable temporary folder"))
 
     async def _furnish(self, path: str) -> None:
-        """A try that ran out of time is taken up again, since only its result has the sockets that it has bound."""
+        """Makes the missing sockets and files.
+
+        A try that timed out is resumed, since it holds sockets that it has bound.
+        """
         if path not in self._tries:
             self._tries[path] = in_thread(self._make_what_is_missing, path)
         await within(asyncio.wait([self._tries[path]]), _SLOWEST_DISK)

@@ -40,7 +40,7 @@ def nowhere_to_write(environ: Mapping[str, str]) -> LaunchError:
 
 
 def require_room(folder: str) -> None:
-    """Raises OSError if there is none. Only a write tells, since quotas do not show in the free space."""
+    """Raises OSError if the folder has no room. Only a write tells, since quotas do not show in the free space."""
     with tempfile.TemporaryFile(dir=folder) as file:
         file.write(bytes(_ROOM_NEEDED))
 
@@ -64,7 +64,7 @@ def _require_own(path: str) -> None:
 
 
 def has_temporary_folder(environ: Mapping[str, str]) -> bool:
-    """Whether Python's `tempfile` will find one."""
+    """Whether Python's `tempfile` will find a writable folder."""
     for folder in filter(None, (environ.get("TMPDIR"), "/tmp", "/var/tmp", ".")):
         with contextlib.suppress(OSError):
             require_room(folder)
@@ -73,7 +73,7 @@ def has_temporary_folder(environ: Mapping[str, str]) -> bool:
 
 
 def existing(environ: Mapping[str, str]) -> list[str]:
-    """Those of this user's launchers, oldest first. Root sees all."""
+    """The run folders of this user's launchers, oldest first. Root sees everyone's."""
     found = []
     for parent in parents(environ):
         for path in glob.glob(os.path.join(glob.escape(parent), _PREFIX + "*")):

@@ -2,7 +2,7 @@
 
 It hands its command, environment, streams and CPU affinity to the launcher, which starts the worker as its own child.
 The launcher so learns each exit status first hand, and alone decides who gets which signal. The worker's standard
-error passes through here, so that its last words are known, unless it is a file, which is read back. If the launcher
+error passes through here, so that its end is known, unless it is a file, which is read back. If the launcher
 vanishes, this process kills the worker's process group, and the ranks that the worker has started.
 
 It runs with `-I -S` and imports almost nothing, since every worker waits for it and it stays for the whole attempt.
@@ -29,14 +29,18 @@ TAIL_FOLLOWS = b"W"
 _POLL = 0.001
 _LONG_POLL = 0.05
 _FLUSH_BEFORE_TAIL = 0.1
-"""So that a traceback comes before what the launcher says of it."""
+"""The time for the relay to write a traceback, so that it comes before what the launcher says of it."""
 _FOR_STRAGGLERS = 1.0
-"""A wrapper's `tee` may write after the worker has ended."""
+"""The time for a wrapper's `tee` to write its last lines after the worker has ended."""
 _WITHOUT_A_LAUNCHER = 2.0
 
 
 def _streams() -> "tuple[list[int], Relay | LogFile | None]":
-    """For the worker. A terminal or a file stays as it is. Two streams that share a pipe still do, for their order."""
+    """The worker's three streams, and what keeps the end of its standard error.
+
+    A terminal or a file is handed over as it is. Two streams that share a pipe share the relay too, to keep their
+    order.
+    """
     if os.isatty(2):
         return [0, 1, 2], None
     if stat.S_ISREG(os.fstat(2).st_mode):
@@ -56,7 +60,7 @@ def _hand_over(connection: _socket.socket, streams: list[int]) -> None:
 
 
 def _say(connection: _socket.socket, data: bytes) -> bool:
-    """False if the launcher has gone. The handler of SIGTERM must not speak in the middle."""
+    """Sends to the launcher, with the SIGTERM handler kept from sending meanwhile. False if the launcher has gone."""
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTERM])
     try:
         connection.sendall(data)
@@ -92,7 +96,7 @@ def _finish(connection: _socket.socket, relay: "Relay") -> None:
 
 
 def _obey(connection: _socket.socket, log: "Relay | LogFile | None", guarded: set[int]) -> int | None:
-    """The code to exit with, or None if the launcher has gone."""
+    """Carries out the launcher's orders. Returns the code to exit with, or None if the launcher has gone."""
     _signal.signal(_signal.SIGTERM, lambda *_: _say(connection, GOT_SIGTERM))
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGTERM])
     heard = b""
@@ -119,7 +123,7 @@ def _kill(guarded: set[int]) -> None:
 
 
 def _clear_if_abandoned(run_dir: str) -> None:
-    """A killed launcher cannot remove its own folder."""
+    """Removes the run folder if the launcher is dead, since a killed launcher cannot do that itself."""
     import shutil
 
     time.sleep(0.1)  # a dying process closes its sockets one by one

@@ -1,4 +1,4 @@
-"""The launcher's end of the line to each stand-in."""
+"""The launcher's end of its connection to each stand-in."""
 
 import asyncio
 import contextlib
@@ -36,7 +36,7 @@ class StandIn:
         self._on_gone: Callable[[], None] = lambda: None
 
     def guard(self, pid: int, on_term: Callable[[], None], on_gone: Callable[[], None]) -> None:
-        """Says which worker it stands for. `on_term` is called when it gets SIGTERM."""
+        """Tells the stand-in which worker to kill if the launcher dies. `on_term` is called when it gets SIGTERM."""
         self._on_term = on_term
         self._on_gone = on_gone
         self._say(f"pid {pid}")
@@ -53,7 +53,7 @@ class StandIn:
         return tail
 
     def guard_too(self, pid: int) -> None:
-        """For a rank that the command has started, which may be in a session of its own."""
+        """Has the stand-in also kill this adopted rank if the launcher dies. It may be in a session of its own."""
         self._say(f"rank {pid}")
 
     def forget(self, pid: int) -> None:
@@ -65,17 +65,17 @@ class StandIn:
         self.is_dealt_with.set()
 
     def set_aside(self) -> None:
-        """For one whose worker starts later, if at all."""
+        """Lets the next stand-in be taken, while this one's worker is held back."""
         self.is_dealt_with.set()
 
     def dismiss(self) -> None:
-        """For one that comes when its attempt is already over."""
+        """Tells the stand-in to exit with no worker, since its attempt is already over."""
         self.close_streams()
         self._say("exit 0")
         self._close()
 
     def release(self, exit_code: int) -> None:
-        """It exits once the worker's output is written."""
+        """Tells the stand-in to exit with this code, once it has written the worker's output."""
         self._say(f"exit {exit_code}")
         self._listen()
 
@@ -98,7 +98,7 @@ class StandIn:
             del self._heard[:size]
 
     def _take_message(self) -> int:
-        """Its size, or 0 if none is whole."""
+        """Handles the first message that has come. Returns its size, or 0 if none is whole yet."""
         kind = bytes(self._heard[:1])
         if kind == standin.TAIL_FOLLOWS:
             size = _HEADER + int.from_bytes(self._heard[1:_HEADER], "big")

@@ -13,7 +13,7 @@ Work = Coroutine[Any, Any, None]
 
 
 class Tasks:
-    """Whatever the loop runs outside of these methods counts as side work."""
+    """Runs work as vital or as side work. Whatever the loop runs by other means counts as side work."""
 
     def __init__(self, events: Events, host: str, on_fatal: Callable[[BaseException], None]) -> None:
         self._events = events
@@ -37,7 +37,7 @@ class Tasks:
         return _handing_errors_to(self.drop)
 
     def drop(self, error: BaseException) -> None:
-        """Warns once of each place that fails."""
+        """Turns an exception into a warning, once for each place in the code."""
         finding = side_work_failed(error, self._host)
         place = (type(error).__name__, *finding.evidence[1:2])
         if place not in self._complaints and len(self._complaints) < self._most_complaints:
@@ -45,7 +45,7 @@ class Tasks:
             self._events.emit(Found(finding))
 
     def stop_complaining(self) -> None:
-        """After a fatal error, any others are its echoes."""
+        """Silences further warnings, since after a fatal error they only follow from it."""
         self._most_complaints = 0
 
     def _start(self, work: Work, on_error: Callable[[BaseException], None]) -> "asyncio.Task[None]":

@@ -1,4 +1,4 @@
-"""Calls that may take for ever, for code that has no loop."""
+"""Runs blocking calls in threads, for code that has no event loop."""
 
 import concurrent.futures
 import threading
@@ -9,14 +9,14 @@ T = TypeVar("T")
 
 
 def start_thread(call: Callable[..., T], *args: Any) -> "concurrent.futures.Future[T]":
-    """Unlike an executor's, the thread is a daemon, so that a dead resolver or mount cannot delay the exit."""
+    """Runs a call in a daemon thread, so that a dead resolver or mount cannot delay the exit."""
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     threading.Thread(target=fulfil, args=(result, call, args), daemon=True).start()
     return result
 
 
 def has_finished(result: "concurrent.futures.Future[T]", seconds: float) -> bool:
-    """Blocks for up to that long, so it is not for the loop."""
+    """Waits up to `seconds` for the result. It blocks, so the event loop must not call it."""
     return bool(concurrent.futures.wait([result], seconds).done)
 
 

@@ -36,7 +36,7 @@ def runs_python(pid: int) -> bool:
 
 
 def shells_above(pids: Sequence[int], worker: int) -> list[int]:
-    """Those between these processes and the worker, the worker included, innermost first."""
+    """The shells between these processes and the worker, the worker included, innermost first."""
     found = []
     for pid in pids:
         with contextlib.suppress(psutil.Error):

@@ -84,7 +84,7 @@ class Template:
     async def fork(self, launch: Launch, on_exit: OnExit, **order: Any) -> int:
         """The new process is the launcher's own child. `order` says what it runs; see `template_main`.
 
-        Each fork has a line of its own. It closes if the fork dies, and the fork runs nothing until it is told to
+        Each fork has a connection of its own, which closes if it dies. The fork runs nothing until it is told to
         there, so one that was given up on can never run beside its replacement.
         """
         await self.ready()
@@ -135,7 +135,7 @@ def _try_to_send(connection: socket.socket, data: bytes, descriptors: Sequence[i
 
 
 async def _read(connection: socket.socket) -> dict[str, Any] | None:
-    """None if the line closes first."""
+    """Reads one line of JSON. Returns None if the connection closes first."""
     heard = b""
     with contextlib.suppress(OSError):
         while data := await asyncio.get_running_loop().sock_recv(connection, 65536):

@@ -88,7 +88,7 @@ def _serve(connection: socket.socket, contents: _Contents) -> dict[str, Any]:
 
 
 def _fork_on_request(connection: socket.socket, contents: _Contents) -> tuple[dict[str, Any], list[int]]:
-    """If a fork fails, the launcher sees its line close."""
+    """Serves orders, and returns only in a fork. If a fork fails, the launcher sees its connection close."""
     while True:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         size, descriptors, _, _ = socket.recv_fds(connection, 4, 4)
@@ -106,7 +106,7 @@ def _fork_on_request(connection: socket.socket, contents: _Contents) -> tuple[di
 
 
 def _become_an_orphan() -> None:
-    """So that the launcher adopts this process."""
+    """Forks once more and lets the parent exit, so that the launcher adopts this process."""
     parent = os.getpid()
     try:
         if os.fork():

@@ -14,7 +14,7 @@ class _Launch:
 
     ranks: set[int] = field(default_factory=set)
     size: int = 0
-    """At least. Of a world that is over, only the highest rank knows it."""
+    """A lower bound on the world's size. Once a world is destroyed, only its highest rank shows that."""
 
 
 class Census:
@@ -26,7 +26,10 @@ class Census:
         self._is_unsure = False
 
     def take(self, python: Interpreter, is_a_rank: bool) -> None:
-        """`is_a_rank`: it has been started as one, or else may be all that this node runs."""
+        """Notes the world that a process is in.
+
+        `is_a_rank`: it was started as a rank, or may be all that this node runs.
+        """
         uses_torch = python.has_torch and (python.progress.sample.trains or not self._has_torch_preloaded)
         world, given = python.world, python.hello.given
         if python.joining and not (world and world.size):
@@ -41,15 +44,15 @@ class Census:
         self._is_unsure |= world is not None and world.rank is None
 
     def left(self, python: Interpreter) -> None:
-        """One that was not heard to its end may have joined a world unseen."""
+        """Notes that a process has gone. If it sent no exit report, it may have joined a world unseen."""
         self._is_unsure |= not (python.has_said_goodbye or python.world or python.hello.is_fork)
 
     def of_workers(self, world_size: int) -> Joined | None:
-        """None if they may have been one world, or did no training."""
+        """What the workers joined, or None if they may have been one world or did no training."""
         return self._result() if self._largest() < world_size and world_size > 1 else None
 
     def of_adopted(self, count: int) -> Joined | None:
-        """The same for a command that has started `count` ranks of its own in its last launch."""
+        """What the adopted ranks joined, of which the last launch had `count`; None as for `of_workers`."""
         if self._nnodes == 1:
             return self._result() if count > 1 and not self._launches else None
         has_ranks_elsewhere = any(launch.size > len(launch.ranks) for launch in self._launches.values())

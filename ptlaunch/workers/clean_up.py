@@ -26,7 +26,7 @@ from ptlaunch.workers.worker import UNKILLABLE_AFTER, Worker
 _FIRST_POLL = 0.01
 _LAST_POLL = 0.5
 _A_MOMENT = 0.2
-"""A `tee` at the end of a wrapper's pipe needs it to write its last lines."""
+"""The time for a `tee` at the end of a wrapper's pipe to write its last lines."""
 _LEAST_GRACE = 1.0
 _SLOWEST_DISK = 5.0
 
@@ -57,11 +57,14 @@ class CleanUp:
             self._name([f"rank {worker.rank} (process {worker.pid})" for worker in stuck], stuck[0].rank)
 
     def limit_wait(self, seconds: float) -> None:
-        """For a node that has been told to stop. What the workers leave then gets its SIGTERM at once."""
+        """Shortens the wait for leftovers, on a node that has been told to stop. They then get SIGTERM at once."""
         self._deadline = min(self._deadline, self._clock() + seconds)
 
     async def run(self, job_is_over: bool) -> None:
-        """For when the workers have been stopped. What they left running may still write, so the stand-ins go last."""
+        """Ends all that is left after the workers.
+
+        The stand-ins go last, since leftovers may still write through them.
+        """
         plan = self._services.plan
         try:
             if not (torchrun.writes_logs(plan) or plan.launching.script_starts_ranks):
@@ -79,7 +82,7 @@ class CleanUp:
             self.has_done_all_it_can.set()
 
     async def _sweep(self, left: leftovers.Leftovers, job_is_over: bool) -> bool:
-        """Each leftover has --shutdown-timeout before SIGKILL. True if any had to be signalled."""
+        """Waits for the leftovers, and signals those whose time is up. Returns whether any had to be signalled."""
         timeout, began = self._services.plan.settings.shutdown_timeout, self._clock()
         narrator = Narrator(self._services.events, self._clock)
         signalled_at: dict[psutil.Process, float] = {}

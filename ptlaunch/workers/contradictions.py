@@ -17,7 +17,7 @@ from ptlaunch.report.narrator import Narrator
 from ptlaunch.workers.worker import Worker
 
 _LONGEST_HOLD = 10.0
-"""For the other workers to show whether they begin a launcher too. If they do so later, the job is stopped then."""
+"""How long a launcher is held, to see whether the other workers begin one too."""
 _POLL = 0.05
 _LONGEST_LOOK = 2.0
 
@@ -51,7 +51,7 @@ class Contradictions:
 
     @property
     def nested_launcher(self) -> Failure | None:
-        """Set if each of this node's workers has begun one, in a job of several workers."""
+        """The failure to report if each of this node's workers has begun a launcher, in a job of several workers."""
         has_peers = self.expected > 1 or (self._assignment.nnodes > 1 and self._plan.launching.has_roll_call)
         if self._plan.decision.runs_per_node or not has_peers or len(self._launchers) < self.expected:
             return None
@@ -72,7 +72,7 @@ class Contradictions:
             await self._hold(worker)
 
     def explain(self, worker: Worker, raised: Raised) -> Failure | None:
-        """For an exception that shows the decision to have been wrong."""
+        """The failure to report if this exception shows that the command should have run in the other way."""
         decision = self._plan.decision
         if decision.is_an_order or self._launchers:
             return None
@@ -119,7 +119,7 @@ class Contradictions:
 
 
 async def _has_joined(worker: Worker) -> bool:
-    """What a worker starts after that is a side job. Only a fresh look shows whether it has just done so."""
+    """True if the worker has joined a world, after which a launcher that it starts is a side job."""
     if not worker.has_joined and worker.probe and worker.probe.probe_thread:
         await asyncio.wait([worker.probe.ask(questions.LOOK)], timeout=_LONGEST_LOOK)
     return worker.has_joined

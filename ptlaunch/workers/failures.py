@@ -32,7 +32,7 @@ class Failures:
         self._hidden: dict[int, Failure] = {}
         self._oom_kills_before = cgroups.memory_state().oom_kills or 0
         self.unsaved: list[Finding] = []
-        """Of the ranks that were killed, or that failed after they were told to stop."""
+        """A finding for each rank that was killed, or that failed after it was told to stop."""
 
     def __bool__(self) -> bool:
         return bool(self.all())
@@ -72,7 +72,7 @@ class Failures:
                 self._warn_of_hidden(worker, adopted)
 
     def _keep_hidden(self, worker: Worker, adopted: Sequence[AdoptedRank]) -> None:
-        """`| tee` hides a rank's status. Whether its failure counts is for the lead to say."""
+        """Records a failure whose status a wrapper hid, as `| tee` does. The lead decides whether it counts."""
         if adopted:
             for rank, failure in self._of_adopted(worker, exits.OK, adopted):
                 if failure.weight == "cause":
@@ -107,7 +107,7 @@ class Failures:
             rank.progress.raised_for_want_of_a_peer()
 
     def _take_adopted(self, worker: Worker, status: int, adopted: Sequence[AdoptedRank]) -> bool:
-        """False if none of them has failed."""
+        """Records the failures of the adopted ranks. Returns whether there were any."""
         failed = list(self._of_adopted(worker, status, adopted))
         for rank, failure in failed:
             self._record(rank, failure)
@@ -116,7 +116,7 @@ class Failures:
     def _of_adopted(
         self, worker: Worker, status: int, adopted: Sequence[AdoptedRank]
     ) -> Iterator[tuple[AdoptedRank, Failure]]:
-        """Those that failed by themselves, in the order in which they did."""
+        """The adopted ranks that failed by themselves, with their failures, earliest first."""
         has_failed = False
         for rank in sorted(adopted, key=lambda rank: (_was_told_to_stop(rank), rank.troubled_at)):
             was_stopped = rank.signalled or (rank.pid == worker.pid and worker.signalled)
@@ -145,7 +145,10 @@ class Failures:
         self._by_rank[_TORCHRUN] = deaths.torchrun_ended(status, node_rank, self._host, started_workers, kills)
 
     def _exited_after_signal(self, worker: Rank, status: int) -> None:
-        """An exit code, or death by the signal itself, is an answer to it. An exception or a crash is a failure."""
+        """Records a rank that raised or crashed after a signal to stop.
+
+        An exit code, or death by that signal, is no failure.
+        """
         raised = worker.raised and not worker.raised.type.endswith(_ANSWERS_TO_A_SIGNAL)
         was_killed_by_another = status == -signal.SIGKILL and worker.killed_at is None
         if raised or -status in deaths.CRASHES or was_killed_by_another:
@@ -179,12 +182,12 @@ class Failures:
 
 
 def _was_told_to_stop(rank: AdoptedRank) -> bool:
-    """That follows another's failure, though the news of it may come first."""
+    """True if it died of SIGTERM, which follows another rank's failure even if the news of it comes first."""
     return rank.status == -signal.SIGTERM and not rank.raised
 
 
 def _own_status(rank: AdoptedRank, worker: Worker) -> int | None:
-    """How it failed by itself: 0 if it has not, and None if it has ended and nobody can say how."""
+    """The status with which a rank failed by itself: 0 if it did not, and None if it ended and nobody knows how."""
     if rank.raised and (rank.alive or rank.killed_at is not None or -(rank.status or 0) in _BY_ITS_LAUNCHER):
         return exits.FAILED
     if rank.alive or rank.killed_at is not None or (rank.pid == worker.pid and worker.killed_at is not None):

@@ -19,7 +19,7 @@ class FirstCopy:
         self._clock = asyncio.get_running_loop().time
         self._held: list[StandIn] = []
         self.stand_ins: list[int] = []
-        """The processes of all that have been kept back."""
+        """The process ids of all stand-ins that have been kept back."""
         self._unheard_since: float | None = None
 
     def keeps_back(self, stand_in: StandIn) -> bool:
@@ -40,7 +40,7 @@ class FirstCopy:
             self._held.pop().dismiss()
 
     def is_blind_to(self, first: Worker) -> bool:
-        """True if its Python has no probe, so that nobody would hear it ask."""
+        """True if the first worker's Python has no probe, so that nobody would hear it ask for its rank."""
         if not (self.is_holding and self._has_python and first.pid) or first.python_pid:
             return False
         if not first.alive:

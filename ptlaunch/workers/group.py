@@ -32,7 +32,7 @@ from ptlaunch.workers.worker import Worker
 _WAIT_FOR_EXIT_REPORT = 0.2
 _LONGEST_SHORTAGE = 3.0
 _BEFORE_LEARNING = 10.0
-"""From the first sign of training. Frameworks import much after they have joined the process group."""
+"""Seconds of training before `--preload auto` learns, since frameworks import much after they join a group."""
 
 
 class WorkerGroup:
@@ -104,7 +104,7 @@ class WorkerGroup:
 
     @property
     def has_trained(self) -> bool:
-        """With no probe, all that is known is that the workers run."""
+        """True once a worker has trained. With no probe, true once the workers have started."""
         if self._plan.settings.no_probe:
             return bool(self.workers)
         return any(worker.has_trained for worker in self.workers)
@@ -115,7 +115,7 @@ class WorkerGroup:
         return all(worker.is_judged or worker.is_unkillable or not worker.pid for worker in self.workers)
 
     def _has_odd_init(self, worker: Rank) -> bool:
-        """A script that starts its own ranks is given no values to be odd against."""
+        """True if a rank waits in `init_process_group` with another store, rank or size than it was given."""
         if self._launching.script_starts_ranks or worker.phase == "collective":
             return False
         return bool(worker.view().odd_inits)
@@ -123,7 +123,7 @@ class WorkerGroup:
     # Orders
 
     def stop(self, number: int, grace: float, after_a_failure: bool = False) -> None:
-        """Only the first order sends a signal. A later one can bring the end forward."""
+        """Stops the workers. Only the first call sends a signal; a later one can bring the SIGKILL forward."""
         if not grace:
             self.clean_up.limit_wait(0)
         self._order_stop(number, grace, after_a_failure)
@@ -261,7 +261,7 @@ class WorkerGroup:
         self._on_change()
 
     async def _look_up(self, name: str) -> None:
-        """One miss could be DNS that lags."""
+        """Marks a store's name as unresolvable after three misses, since one could be DNS that lags."""
         for _ in range(3):
             if await dial.look_up(name):
                 return
@@ -309,6 +309,6 @@ class WorkerGroup:
             worker.stop(signal.SIGTERM)
 
     def _abandoned(self, worker: Worker) -> None:
-        """Its stand-in has gone, as it does with torchrun."""
+        """Kills a worker whose stand-in has gone, which happens when torchrun dies."""
         if worker.alive:
             send_signal(worker.pid, signal.SIGKILL, group=True)

@@ -33,7 +33,7 @@ class Sighting:
 
 class Interpreter:
     def __init__(self, hello: Hello, pid: int, connection: asyncio.StreamWriter) -> None:
-        """`pid` is the kernel's word."""
+        """`pid` comes from the socket's credentials, and not from the probe."""
         self._clock = asyncio.get_running_loop().time
         self.hello = hello
         self.connected_at = self._clock()
@@ -51,7 +51,7 @@ class Interpreter:
         self.has_torch = False
         self.world: World | None = None
         self.joining: InitCall | None = None
-        """How it first set out to join one."""
+        """The arguments of its first call of `init_process_group`."""
         self.has_said_goodbye = False
         self._has_thread = False
         self._takes_signal = False
@@ -99,7 +99,7 @@ class Interpreter:
             self.world = look.world
 
     async def inspect(self, question: int) -> Sighting:
-        """If the probe's thread cannot get the GIL, a signal handler that needs none writes the stacks."""
+        """Asks the probe. If its thread cannot get the GIL, gets the stacks from a signal handler that needs none."""
         if not self._has_thread:
             return Sighting("silent")
         answer = self.ask(question)
@@ -115,7 +115,7 @@ class Interpreter:
         return Sighting("answered", look.threads) if look else Sighting("silent")
 
     def ask(self, question: int) -> asyncio.Future[Reading]:
-        """The answer may never come."""
+        """Sends the probe a question. The future may never finish."""
         return self._ask_if_it_can(question) or asyncio.get_running_loop().create_future()
 
     def _ask_if_it_can(self, question: int) -> asyncio.Future[Reading] | None:

@@ -14,7 +14,10 @@ class LogFolders:
         self._move: tuple[str, str] | None = None
 
     def link(self, error_file: str, attempt: int) -> None:
-        """`error_file` is a worker's TORCHELASTIC_ERROR_FILE: `RUN/attempt_0/LOCAL_RANK/error.json`."""
+        """Links this attempt's folder into the first.
+
+        `error_file` is a worker's `RUN/attempt_0/LOCAL_RANK/error.json`.
+        """
         own = os.path.dirname(os.path.dirname(os.path.abspath(error_file)))
         if os.path.basename(own) != "attempt_0":  # a --logs-specs of the user's
             return
@@ -26,7 +29,7 @@ class LogFolders:
             self._move = own, wanted
 
     def gather(self) -> None:
-        """For when the attempt's torchrun has ended."""
+        """Moves the attempt's folder to its link's place, once its torchrun has ended."""
         if not self._move:
             return
         (own, wanted), self._move = self._move, None

@@ -45,7 +45,7 @@ class LogReader:
         return self._clock() >= min(moved_at + self._patience, self._deadline)
 
     async def release(self, stand_ins: Sequence[StandIn]) -> None:
-        """Returns once they have gone, or after a moment."""
+        """Tells the stand-ins to exit. Returns once they have, or after a moment; they may go on writing."""
         for stand_in in stand_ins:
             stand_in.release(0)
         wait = self._tasks.start_side(self._outwait(stand_ins))

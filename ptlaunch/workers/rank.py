@@ -45,7 +45,7 @@ class Rank(ABC):
         self._speaker: Interpreter | None = None
         self.children: list[Interpreter] = []
         self.progress = Progress(self._clock())
-        """The speaker's, once there is one."""
+        """That of the rank's main Python process, once there is one."""
         self.rest = Rest()
         self.lately: deque[StackSample] = deque(maxlen=SAMPLES_OF_A_PACE)
         self.own_gpu_share = 0.0
@@ -68,17 +68,17 @@ class Rank(ABC):
 
     @property
     def lingers(self) -> bool:
-        """Its script has raised unprompted, and Python waits for its threads or is shutting down."""
+        """True if its script has raised by itself, and Python still waits for its threads or is shutting down."""
         return self.alive and self.raised is not None and not self.signalled and self.probe is not None
 
     @property
     def has_raised_itself(self) -> bool:
-        """Its own process has, with no wrapper that could get over it."""
+        """True if the rank's own process has raised, with no wrapper around it that could recover."""
         return self.alive and self.raised is not None and not self.signalled and not self.is_wrapped
 
     @property
     def python_pid(self) -> int | None:
-        """The last process that spoke for the rank. Under a wrapper it is not `pid`."""
+        """The id of the rank's main Python process. Under a wrapper it is not `pid`."""
         return self._speaker.pid if self._speaker else None
 
     @property
@@ -91,7 +91,7 @@ class Rank(ABC):
 
     @property
     def interpreters(self) -> list[Interpreter]:
-        """Those that are connected."""
+        """The rank's Python processes whose probes are connected."""
         return [*filter(None, [self.probe]), *self.children]
 
     @property
@@ -126,7 +126,7 @@ class Rank(ABC):
 
     @property
     def may_hide_a_crash(self) -> bool:
-        """Its wrapper has ended well, but its Python had trained, and left with no word."""
+        """True if its wrapper exited with 0, but its Python had trained and then ended with no exit report."""
         return self.status == 0 and self.exiting_since is None and bool(self.sample.groups)
 
     @property
@@ -144,7 +144,7 @@ class Rank(ABC):
 
     @property
     def has_an_unknown_end(self) -> bool:
-        """Only an exception leaves a trace. The code of a `sys.exit` goes to the wrapper alone."""
+        """True if it ended under a wrapper with no exception. Only the wrapper sees the code of a `sys.exit`."""
         return self.phase == "finished" and self.is_wrapped
 
     @property
@@ -207,7 +207,10 @@ class Rank(ABC):
         )
 
     def with_rest(self, view: RankView) -> RankView:
-        """Adds for how long it has not worked. A move counts as work, as does the end of a GPU wait or a script."""
+        """Adds to the view how long the rank has not worked.
+
+        Moving on, or the end of a GPU wait or of a script, is work.
+        """
         seen_working_at = max(self.moved_at, self.progress.gpu_worked_at, self.exiting_since or self.moved_at)
         longest = self._clock() - seen_working_at
         idle = round(min(self.rest.idle, longest), 2)

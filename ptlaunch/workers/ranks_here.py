@@ -54,7 +54,7 @@ class RanksHere:
         return sorted(self.adopted, key=lambda rank: rank.rank) or tuple(self._workers)
 
     def joined(self) -> Joined | None:
-        """For when they have finished."""
+        """Once the ranks have finished, what they joined, if it surely was not the whole job's world."""
         if self._has_trained_alone():
             return Joined(0, ran_once=True)
         if self.first_copy.is_holding and self._assignment.nnodes == 1:

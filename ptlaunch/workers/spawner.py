@@ -55,7 +55,7 @@ class Spawner:
             self._preloading = Preloading(plan, self._events, self.template)
 
     def learn(self) -> None:
-        """For when the workers have trained for a while, and so have imported what they need."""
+        """Has `--preload auto` add what the workers have imported by now to the template."""
         if self._preloading and self.template:
             self._preloading.learn()
 
@@ -99,7 +99,7 @@ class Spawner:
             self.template.close()
 
     async def _fork(self, fork: Callable[[Template], Awaitable[int | None]]) -> int | None:
-        """None if the process is to be started afresh."""
+        """Forks from the template. Returns None if the process must be started afresh instead."""
         if self.template:
             try:
                 with contextlib.suppress(ForkLost):

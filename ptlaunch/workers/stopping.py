@@ -50,7 +50,7 @@ class Stopping:
         self._looking: asyncio.Task[None] | None = None
 
     def stop(self, number: int, grace: float, after_a_failure: bool) -> None:
-        """Only the first order sends a signal. A later one can bring the end forward."""
+        """Signals the ranks. Only the first call sends a signal; a later one can bring the SIGKILL forward."""
         if not self.order:
             self.order = kills.Order(self._clock(), grace)
             if not self._stop_adopted(number):
@@ -61,7 +61,7 @@ class Stopping:
             self.order.failed_at = self._clock()
 
     def _stop_adopted(self, number: int) -> bool:
-        """False if the signal is for the command itself."""
+        """Signals the adopted ranks. Returns False if the command itself should get the signal instead."""
         adoption = self._ranks.adoption
         if not adoption or all(rank.pid == adoption.worker.pid for rank in adoption.living):
             return False
@@ -93,7 +93,7 @@ class Stopping:
         self._kill_command_if_overdue()
 
     def _killable(self) -> list[Rank]:
-        """The ranks of a launch that the script started are its own to end, until the job is stopped."""
+        """The ranks that may be killed. Adopted ones are their script's to end, until the job is stopped."""
         adoption = self._ranks.adoption
         adopted: list[Rank] = [*adoption.killable] if adoption and self.order else []
         workers = [worker for worker in self._workers if worker.alive and worker.pid and worker.killed_at is None]
@@ -103,7 +103,7 @@ class Stopping:
         return any(rank.alive and rank.pid == self._workers[0].pid for rank in self._ranks.adopted)
 
     def _kill_command_if_overdue(self) -> None:
-        """A command that was held while its ranks ended goes with the last of them to be killed."""
+        """Kills a command that was held while its ranks ended, once the last of them has had to be killed."""
         adoption = self._ranks.adoption
         if adoption and adoption.worker.alive and adoption.worker.killed_at is None and not adoption.killable:
             is_overdue = self.order and self._clock() >= self.order.given_at + self.order.grace

@@ -56,7 +56,7 @@ class TorchrunProcess:
         self._starting = services.tasks.start_vital(self._start(Launch(argv, env, helper=True)))
 
     async def _wait_for_store(self) -> None:
-        """torch's client backs off for half a second and more when it comes a moment too early."""
+        """Waits until node 0's store listens, since torch's client backs off for half a second if it is early."""
         assignment, pause = self._assignment, 0.005
         deadline = self._clock() + _STORE_WAIT
         while (
@@ -77,7 +77,7 @@ class TorchrunProcess:
         self._on_exit(status)
 
     async def let_logs_drain(self) -> None:
-        """With --tee it copies the workers' files to the console."""
+        """Waits until torchrun has copied the workers' log files to the console, as it does with --tee."""
         reader = self._services.log_reader
         narrator = Narrator(self._services.events, self._clock)
         narrator.follow(Wait(Awaited.LOG_READER))
@@ -102,7 +102,7 @@ class TorchrunProcess:
             return otherwise
 
     async def kill(self) -> None:
-        """With no workers left it has nothing to save, and on any gentler signal it prints a traceback."""
+        """Kills torchrun. With no workers it has nothing to save, and on any gentler signal it prints a traceback."""
         self._preparing.cancel()
         if self._starting:
             await asyncio.wait([self._starting])

@@ -44,15 +44,15 @@ class Worker(Rank):
         self.is_judged = False
         self.is_known_to_be_doomed = False
         self.has_trained = False
-        """Any Python under it has."""
+        """Some Python process under this worker has trained."""
         self.has_joined = False
-        """The Python that speaks for it has been in a world."""
+        """The worker's main Python process has been in a world."""
         self._owed_signal: int | None = None
         self._hold: wrappers.Hold | None = None
         self._heard_out = asyncio.Event()
         self._speaker_left_at = 0.0
         self._interpreters: list[Interpreter] = []
-        """Those that may speak for the rank. A wrapper can run several."""
+        """The Python processes that may turn out to be the rank. A wrapper can run several."""
 
     @property
     def is_unkillable(self) -> bool:
@@ -77,12 +77,12 @@ class Worker(Rank):
             self._heard_out.set()
 
     async def hear_out(self, longest: float) -> None:
-        """Waits for the last words of its probe."""
+        """Waits up to `longest` seconds for the probe's exit report."""
         with contextlib.suppress(asyncio.TimeoutError):
             await within(self._heard_out.wait(), longest)
 
     async def read_stderr_tail(self, adopted: Sequence[Rank], shares_its_log: bool) -> None:
-        """Ranks that it has started write to its stream."""
+        """Reads the end of its standard error, for itself and for the adopted ranks, which write there too."""
         stream = Stream.OF_A_LAUNCHER if adopted else Stream.SHARED if shares_its_log else Stream.OWN
         tail = await self.stand_in.tail()
         for rank in (self, *adopted):
@@ -120,7 +120,10 @@ class Worker(Rank):
         self._take_exit_report(python, update)
 
     def _takes_over(self, python: Interpreter, update: Update) -> bool:
-        """Of the interpreters that a wrapper runs at once, the one that trains, or else that fails, is the rank."""
+        """True if this Python is now to be taken for the rank.
+
+        Of several under a wrapper, that is the one that trains or fails.
+        """
         if self.sample.phase != "starting":
             return False
         vacant = not (self.probe or self.raised)
@@ -148,7 +151,10 @@ class Worker(Rank):
             self.continue_stopping()
 
     def continue_stopping(self) -> None:
-        """One on its way out keeps its own exit status, which may be the cause. If it stays, it is signalled."""
+        """Sends the signal that is owed.
+
+        A rank that is already exiting is spared, since its own status may be the cause.
+        """
         if self._hold:
             self._hold.release_if_done()
         elif self._owed_signal and self.alive and self.pid and not self.leaving:
@@ -164,7 +170,7 @@ class Worker(Rank):
         send_signal(self.pid, signal.SIGKILL, group=True)
 
     def pass_on(self, number: int) -> bool:
-        """To the script, or else to a wrapper that traps it. False if neither has a handler, so that it would kill."""
+        """Passes a signal to the script, or else to a wrapper that traps it. False if neither has a handler."""
         targets = self._targets()
         takers = [pid for pid in targets if processes.catches(pid, number) is not False]
         if not takers:

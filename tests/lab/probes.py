@@ -9,7 +9,7 @@ from ptlaunch.workers.probes import BOOT_FOLDER
 from tests.lab.processes import PATIENCE
 
 
-class Line:
+class Connection:
     def __init__(self, connection):
         connection.settimeout(PATIENCE)
         self._file = connection.makefile("rwb")
@@ -35,4 +35,4 @@ class Launcher(contextlib.ExitStack):
         self._server.settimeout(PATIENCE)
 
     def accept(self):
-        return Line(self.enter_context(self._server.accept()[0]))
+        return Connection(self.enter_context(self._server.accept()[0]))

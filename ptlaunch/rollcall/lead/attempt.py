@@ -17,7 +17,7 @@ from ptlaunch.rollcall.messages import Start, Stop
 _Purpose = Literal["failure", "signal", "growth"]
 _STALLS = ("collective-stalled", "init-stalled", "no-progress")
 CAUSE_WAIT = 2.0
-"""A rank's sockets close before its process ends, so symptoms often arrive before their cause."""
+"""How long to wait for a cause after a symptom. A rank's sockets close before its process ends."""
 
 
 class Attempt:
@@ -96,7 +96,7 @@ class Attempt:
 
     @property
     def undisturbed(self) -> bool:
-        """Once a node has finished, the job is about to, and restarting it for a newcomer would be a waste."""
+        """True while no node has failed, finished or been told to stop. Only then is a newcomer worth a restart."""
         return not (self.troubled or self._has_an_ended_node)
 
     @property
@@ -165,11 +165,11 @@ class Attempt:
         return bool(self._leavers)
 
     def node_faults(self) -> dict[MemberRecord, Outcome]:
-        """Those that the workers have met."""
+        """The faults of nodes, such as a broken GPU, that the workers' own errors have shown."""
         return {member: f.outcome for (member, _), f in self._failures.items() if f.outcome.is_a_node_fault}
 
     def is_explained_by(self, outcome: Outcome) -> bool:
-        """False if the ranks only missed each other, and none was absent."""
+        """True if the outcome names a culprit, and false if the ranks only lost each other."""
         cause = outcome.cause
         if cause and cause.code in _STALLS:
             return cause.rank is not None
@@ -182,7 +182,11 @@ class Attempt:
 
     @property
     def unsaved(self) -> list[Finding]:
-        """Slurm signals the ranks itself, so one may fail in its handler before its launcher has told it to stop."""
+        """The ranks whose save may be incomplete.
+
+        That includes one that failed in its handler before its launcher told it to stop, since Slurm signals ranks
+        itself.
+        """
         found = self.cut_short
         if self._purpose != "failure":
             found += (f.outcome.cause for f in self._failures.values() if f.weight == "cause" and f.outcome.cause)
@@ -192,7 +196,7 @@ class Attempt:
         return not self._failures and all(state == "done" for state in self._states.values())
 
     def _lost(self) -> list[Failure]:
-        """A node that has done its work is no longer needed, unless others turn out to miss it."""
+        """A failure for each lost node. One that had finished counts only if other ranks have failed."""
         return [
             Failure(member.loss(), "cause")
             for member, state in self._states.items()
@@ -218,7 +222,10 @@ class Attempt:
         return self._judge.verdict(failures, self.watch.long_waits.before_the_end(self._post_mortem or ()))
 
     def _hardware_explains(self, hang: Outcome) -> bool:
-        """Stopping the ranks can itself cause errors on the fabric, so those count only if no rank was absent."""
+        """True if a hardware fault explains the hang.
+
+        Errors of the fabric, which a stop can cause, count only if no rank was absent.
+        """
         blames_a_rank = hang.cause is not None and hang.cause.rank is not None
         is_of_the_fabric = any(failure.outcome.exit_code == exits.FAULTY_NODE for failure in self._failures.values())
         return bool(self.node_faults()) or (is_of_the_fabric and not blames_a_rank)
@@ -236,5 +243,5 @@ class Attempt:
 
 
 def _went_down_with(member: MemberRecord, failure: Failure) -> bool:
-    """On a node that is going down, a worker's death by a signal is part of that."""
+    """True if a worker died of a signal on a node that was then lost, so that the loss is the cause."""
     return bool(member.lost) and exits.is_of_signal(failure.outcome.exit_code)

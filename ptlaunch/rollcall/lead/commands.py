@@ -34,7 +34,7 @@ def describe(plan: Plan) -> tuple[Word, ...]:
 
 
 def _placeless(word: str, plan: Plan) -> str:
-    """A manifest expands these into arguments, so they differ in a job that is as it should be."""
+    """The word without this node's name, its rank or the master's address, which rightly differ between nodes."""
     topology = plan.topology
     names = (plan.host.hostname, topology.master_addr, "localhost", "127.0.0.1")
     word = re.sub("|".join(map(re.escape, names)), "HOST", word, flags=re.IGNORECASE)
@@ -46,7 +46,7 @@ def _digest(text: str) -> str:
 
 
 def skew(members: Sequence[MemberRecord]) -> Finding | None:
-    """The lead comes first."""
+    """Warns if any member's command differs from that of the lead, which is the first of `members`."""
     lead = members[0]
     differences = {member: _difference(member.join.command, lead.join.command) for member in members[1:]}
     odd = [member for member, difference in differences.items() if difference]

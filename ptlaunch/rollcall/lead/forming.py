@@ -15,7 +15,7 @@ _LONGEST_BACK_OFF = 30.0
 
 
 def line_up(members: Iterable[MemberRecord], lead: MemberRecord, now: float) -> list[MemberRecord]:
-    """Those fit to train: the lead, then survivors in their old order, then newcomers as they came."""
+    """The members that are fit to train: the lead, then survivors in their old order, then newcomers as they came."""
     fit = [member for member in members if _is_fit(member, now)]
     return sorted(fit, key=lambda m: (m is not lead, m.node_rank is None, m.node_rank or 0, m.arrived))
 
@@ -28,13 +28,13 @@ def _is_fit(member: MemberRecord, now: float) -> bool:
 
 
 def settled(newcomers: Sequence[MemberRecord], now: float, awaits_imports: bool = False) -> bool:
-    """With `awaits_imports`, one that still imports counts as arriving now, so that they make one change."""
+    """True once nodes have stopped arriving. With `awaits_imports`, one that still imports counts as arriving now."""
     times = [now if awaits_imports and member.report.is_importing else member.arrived for member in newcomers]
     return not times or now >= min(max(times) + SETTLE, min(times) + _LONGEST_SETTLE)
 
 
 def back_off(history: Sequence[AttemptRecord]) -> float:
-    """Nothing after one quick failure, then 1 s, doubling."""
+    """The delay before a restart: none after one quick failure, then 1 s, doubling with each further one."""
     quick = 0
     for record in reversed(history):
         if record.duration >= SHORT_ATTEMPT:

@@ -15,7 +15,7 @@ from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import CheckHealth, HealthChecked
 
 _FRESH = 10.0
-"""An answer this much older than a round still counts in it, so a restart costs one health check and not two."""
+"""For this many seconds an answer also serves the next round, so that a restart costs one check and not two."""
 _MOST_NAMED = 3
 _MOST_GPUS = 32
 _NOTHING = HealthResult()
@@ -25,7 +25,7 @@ _NOTHING = HealthResult()
 class _Question:
     order: CheckHealth
     link: int | None = None
-    """Over which it was last sent."""
+    """The connection over which the order was last sent."""
     answer: HealthResult | None = None
     answered_at: float = 0.0
 
@@ -38,7 +38,7 @@ class HealthChecks:
         self._round_began: float | None = None
 
     def forget(self) -> None:
-        """An attempt begins, after which no answer holds."""
+        """Drops all answers, when an attempt begins."""
         self._questions = {}
         self.end_round()
 
@@ -46,7 +46,7 @@ class HealthChecks:
         self._round_began = None
 
     def awaited(self, members: Sequence[MemberRecord], now: float, after_a_failure: bool = False) -> list[MemberRecord]:
-        """Asks those that it has to, and gives those that have not answered."""
+        """Orders a health check of each member that needs one. Returns those that have not answered yet."""
         if self._round_began is None:
             self._round_began = now
             self._questions = {x: asked for x, asked in self._questions.items() if _still_counts(asked, now)}
@@ -75,12 +75,12 @@ class HealthChecks:
         return question.answer if question and question.answer else _NOTHING
 
     def fault_of(self, member: MemberRecord) -> Outcome | None:
-        """What makes it unfit for another attempt."""
+        """The fault, if any, that makes a member unfit for another attempt."""
         found = self.of(member)
         return None if found.may_stay else _placed(found.fault, member)
 
     def faulty_in(self, attempt: Attempt) -> dict[MemberRecord, Outcome]:
-        """By their workers' errors, or by their health checks."""
+        """The attempt's faulty nodes, going by their workers' errors and their health checks."""
         met = {member: fault for member, fault in attempt.node_faults().items() if not self.of(member).may_stay}
         return met | {member: fault for member in attempt.members if (fault := self.fault_of(member))}
 
@@ -129,7 +129,7 @@ def _of_faults(faults: Sequence[Outcome], failure: Finding) -> Outcome:
 
 
 def _peers_named_in(cause: Finding, members: Sequence[MemberRecord]) -> Iterator[str]:
-    """NCCL names a peer by an address."""
+    """Says which node has each address that an error of NCCL's names."""
     words = set(cause.message.split())
     addresses: dict[str, MemberRecord] = {}
     for member in members:
@@ -141,7 +141,7 @@ def _peers_named_in(cause: Finding, members: Sequence[MemberRecord]) -> Iterator
 def faulty_before(
     members: Sequence[MemberRecord], present: Sequence[MemberRecord], history: Sequence[AttemptRecord]
 ) -> dict[MemberRecord, Outcome]:
-    """Those with a GPU that has failed this job, since a restarted container comes back to its old ones.
+    """The members with a GPU that has failed this job before, as a restarted container may have.
 
     A UUID that two hosts claim, as virtual GPUs may, identifies neither.
     """

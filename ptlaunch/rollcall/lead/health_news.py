@@ -8,7 +8,7 @@ from ptlaunch.model.hardware import MemoryUse
 from ptlaunch.rollcall.messages import Report
 
 _MOST_OF_A_KIND = 4
-"""In one attempt."""
+"""The most warnings with one code that are passed on in one attempt."""
 
 
 class HealthNews:
@@ -28,7 +28,7 @@ class HealthNews:
         return news
 
     def is_urgent(self, leads_memory_use: MemoryUse | None) -> bool:
-        """Otherwise each member learns it with the answer to its next heartbeat."""
+        """True if the lead's memory use should be sent to all now, and not with the next heartbeat."""
         is_news = memory.is_news(leads_memory_use, self._leads_memory_use)
         if is_news or (leads_memory_use and leads_memory_use.share < memory.WORTH_A_HINT):
             self._leads_memory_use = leads_memory_use

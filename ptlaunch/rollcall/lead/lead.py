@@ -122,7 +122,7 @@ class Lead:
                 self._pace.tick(self._now)
 
     def _departure_between_attempts(self) -> Outcome | None:
-        """Once a job of fixed size has begun, a signal to any of its nodes ends it. A spare is not one of them."""
+        """The job's outcome if a node of a fixed-size job got a signal to stop between two attempts."""
         if self._topology.resizable or not self.membership.job_history.attempts:
             return None
         for member in self.membership.present:
@@ -193,7 +193,7 @@ class Lead:
         return None
 
     def _turn_away_the_faulty(self, members: Sequence[MemberRecord]) -> bool:
-        """False if there are none."""
+        """Turns away those of these members that are faulty. Returns whether there were any."""
         job = self.membership
         faults = health_checks.faulty_before(members, job.present, job.job_history.attempts)
         faults |= {member: fault for member in members if (fault := self._health_checks.fault_of(member))}
@@ -283,7 +283,7 @@ class Lead:
     # Ending
 
     def _awaits_health_checks(self, attempt: Attempt, record: AttemptRecord) -> bool:
-        """A node that was told to stop has no time for one."""
+        """True while a failed attempt waits for health checks. They are skipped if a node was told to stop."""
         if record.ended != "failed" or attempt.has_leavers:
             return False
         return bool(self._health_checks.awaited(attempt.members, self._now, after_a_failure=True))

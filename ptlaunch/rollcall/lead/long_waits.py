@@ -35,7 +35,7 @@ class LongWaits:
         self._pictures = [*self._pictures[1 - _MOST_PICTURES :], {view.rank: view for view in ranks}]
 
     def before_the_end(self, post_mortem: Sequence[RankView]) -> Sequence[RankView]:
-        """The job as it stood while a rank that has since failed was in its last long wait; else as it is."""
+        """The ranks as they stood during the last long wait of one that has since failed; otherwise as they are now."""
         for failed in (view for view in post_mortem if view.phase == "failed" and view.stillness.waited_long):
             for picture in self._pictures:
                 then = picture.get(failed.rank)

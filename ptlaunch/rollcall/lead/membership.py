@@ -31,14 +31,14 @@ class Membership:
         self.verdict: Outcome | None = None
         self.job_history = replace(own.job_history, lead=own.instance)
         self.warnings: deque[Finding] = deque(maxlen=16)
-        """The latest, for `status`."""
+        """The latest warnings, for `status`."""
         self._told: set[int] = set()
         """The hash of every warning so far."""
         self.refusals: deque[Finding] = deque(maxlen=3)
         self._tell_latecomers_until = 0.0
         self._timeouts_seen: set[m.Timeouts | None] = set()
         self.dialable = not settings.no_network_check
-        """The members' second ports can be reached, so one that cannot has gone."""
+        """The members' second ports are reachable, so a member whose port refuses a connection has gone."""
         self._past: m.JobHistory | None = own.job_history if own.job_history.attempts else None
         self._past_pending = self._has_led = False
         self._members: dict[str, MemberRecord] = {}
@@ -65,7 +65,7 @@ class Membership:
         return [member for member in self._members.values() if member is not self.own]
 
     def expects_latecomers(self, now: float) -> bool:
-        """A node's own checks have ended the job, and some nodes have not even come yet."""
+        """True while the lead stays up to tell nodes that have not come yet that a node's checks ended the job."""
         return now < self._tell_latecomers_until and len(self._informed) < self._topology.nnodes_max
 
     def is_training(self, member: MemberRecord) -> bool:
@@ -99,7 +99,7 @@ class Membership:
             self._admit(newcomer, now)
 
     def heard(self, link: int, message: m.FromMember, now: float) -> MemberRecord | None:
-        """Answers a heartbeat, and gives the member that spoke."""
+        """Notes that a connection is alive, and answers a heartbeat. Returns the member on that connection."""
         member = self._links.get(link)
         if isinstance(message, m.Report) and (member or link in self._contenders):
             self._outbox.append(Send((link,), self._beat()))
@@ -135,7 +135,10 @@ class Membership:
                 self._drop(member, "its connection closed")
 
     def port_checked(self, instance: str, result: PortState, now: float) -> None:
-        """Only a refusal proves a launcher gone. Silence counts if the workers miss it too."""
+        """Takes the result of a port check.
+
+        A refusal proves the launcher gone; silence does only if workers fail too.
+        """
         member = self._members.get(instance)
         if not member:
             return
@@ -179,7 +182,7 @@ class Membership:
         self._inform([*self._members.values(), *self._contenders.values()], outcome)
 
     def found_faulty(self, member: MemberRecord, fault: Outcome) -> None:
-        """For one that is in no attempt."""
+        """Turns away a faulty node that is in no attempt, or ends the job if it cannot do without it."""
         if not self._can_do_without(member):
             self.decide(fault)
             return
@@ -188,7 +191,7 @@ class Membership:
             self.warn(fault.cause.adding(f"{member.host} is not used"))
 
     def dismiss(self, member: MemberRecord, fault: Outcome) -> None:
-        """It alone is told to exit. If it is the lead's own node, the others wait for the next lead."""
+        """Tells this one member to exit. If it is the lead's own node, the others wait for the next lead."""
         member.is_faulty = True
         self._dismissed[member.join.instance] = fault
         self._outbox.tell([member], m.Verdict(fault))
@@ -240,13 +243,16 @@ class Membership:
             self.warn(finding)
 
     def _for_a_newcomer(self, refusal: Outcome, retried_code: int) -> Outcome:
-        """An operator fails the whole job for one pod's code below 128, and an elastic job can do without the pod."""
+        """Gives a node that an elastic job refuses an exit code of 128 or above.
+
+        Kubeflow fails the whole job for one pod's lower code, though the job could do without that pod.
+        """
         if self._topology.resizable and refusal.exit_code < exits.of_signal(0):
             return replace(refusal, exit_code=retried_code)
         return refusal
 
     def _compare_timeouts(self, member: MemberRecord) -> None:
-        """All are told once of each set of values, since it may be the lead that differs from a thousand members."""
+        """Warns if a member's time-outs differ from the lead's, once for each set of values."""
         finding = roster.unlike_timeouts(member.join, self.own.join)
         if self.verdict or not finding:
             return
@@ -257,7 +263,7 @@ class Membership:
             self.warn(finding)
 
     def _recall(self, job_history: m.JobHistory) -> None:
-        """A lead that replaces another learns the job's past from the members, who may come after it has begun."""
+        """Takes in a member's copy of the job's history, which is how a new lead learns of earlier attempts."""
         known = self._past.next_attempt if self._past else 0
         if (
             job_history.lead == self.job_history.lead
@@ -361,7 +367,7 @@ class Membership:
         return settings.is_lost(silence, now - self.attempt.progress_at)
 
     def _holds_up_the_end(self, member: MemberRecord) -> bool:
-        """Once others have finished, no collective can vouch for its workers, which have likely finished too."""
+        """True if other nodes have finished and wait for this one. No collective can then show that it is alive."""
         return self.attempt is not None and self.is_training(member) and self.attempt.is_finishing
 
     def _check_port(self, member: MemberRecord, now: float, pause: float) -> None:

@@ -24,14 +24,14 @@ class _Path:
     passed: bool = False
     fault: Finding | None = None
     afterwards: str | None = None
-    """Set while `addr` is NCCL's, whose failure is only a warning: the address that must then pass."""
+    """The address to test next. Set while `addr` is the one that NCCL would use, whose failure is only a warning."""
 
 
 class NetworkCheck:
     def __init__(self) -> None:
         self._paths: dict[tuple[str, str], _Path] = {}
         self._bad_for_nccl: set[MemberRecord] = set()
-        """They have been warned of, and need not hold up another attempt."""
+        """Members that NCCL could not reach. They were warned of, and that address is not tested again."""
         self._lead: MemberRecord | None = None
         self._queueing_at_the_lead = 0.0
 
@@ -62,7 +62,7 @@ class NetworkCheck:
         return _Path(source, target, of_nccl, afterwards=plain)
 
     def record_of_nccl(self, source: MemberRecord, result: PathChecked, now: float) -> Finding | None:
-        """For a result of which `is_of_nccl` holds. The job may never use NCCL, so it goes on to the plain address."""
+        """Takes the result for NCCL's address, and moves on to the plain one, since the job may never use NCCL."""
         path = self._paths[source.join.instance, result.target]
         target, is_pinned = path.target, path.target.join.addr == path.addr
         assert path.afterwards is not None
@@ -101,7 +101,10 @@ class NetworkCheck:
     def record(
         self, source: MemberRecord, result: PathChecked, now: float, advisory: bool
     ) -> tuple[MemberRecord, Finding] | None:
-        """For a failure, gives the later of the two to arrive, which is the likelier culprit, and the finding."""
+        """Takes a result.
+
+        For a failure, returns the likelier culprit, which is the later to arrive, and the finding.
+        """
         path = self._paths.get((source.join.instance, result.target))
         if path is None or path.passed:
             return None

@@ -48,7 +48,7 @@ class Outbox(list[Send | Close | CheckPort | Mishap]):
 
     @contextlib.contextmanager
     def side_work(self) -> Iterator[None]:
-        """A bug in a diagnosis must not end a job that may be healthy."""
+        """Logs an exception of the enclosed code and goes on, since a bug in a diagnosis must not end a job."""
         try:
             yield
         except Exception as error:

@@ -14,7 +14,7 @@ from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import AskTime, Notice, Paced, PaceNews
 
 _LATEST_ARRIVAL = 0.4
-"""In windows, after the end of one."""
+"""How long after its end a window's samples are still taken, as a share of a window."""
 _MOST_NODES_AT_FULL_RATE = 1000
 
 
@@ -33,14 +33,14 @@ class PaceWatch:
         self._rules = SlowJobRules()
         self._gathering: dict[int, JobWindow] = {}
         self._owners: dict[int, MemberRecord] = {}
-        """By rank."""
+        """The member that runs each rank."""
         self._is_profiling = False
         self._is_over = False
         if len(members) > _MOST_NODES_AT_FULL_RATE and "slow_report" not in settings.given:
             self._lengthen_windows()
 
     def _lengthen_windows(self) -> None:
-        """So that they cost the lead no more than those of a smaller job."""
+        """Makes the windows of a large job longer, so that they cost the lead no more than a smaller job's."""
         self._seconds = round(self._seconds * len(self._members) / _MOST_NODES_AT_FULL_RATE)
         if self._seconds > self._usual_seconds:
             within = phrases.seconds(self._seconds * WINDOWS_IN_A_REPORT)
@@ -80,7 +80,7 @@ class PaceWatch:
                 self._close(self._gathering.pop(number), now)
 
     def end(self) -> None:
-        """The workers stop, or some have finished."""
+        """Stops reporting, when the workers are stopped or some have finished."""
         self._is_over = True
 
     def _close(self, window: JobWindow, now: float) -> None:

@@ -10,7 +10,7 @@ from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import AskProfile, Profiled, ProfileView, TakeProfile
 
 MARGIN = 6.0
-"""Beyond the sampling itself. A node asks its GPU driver at the end."""
+"""Seconds to wait for a profile beyond its own length. A node asks its GPU driver at the end."""
 BYTES_OF_A_NODE = 2**19
 _BYTES_OF_THE_JOB = 2**23
 _MOST_OPEN = 4
@@ -38,7 +38,7 @@ class Profiling:
         now: float,
         done: Callable[[Profiles], None],
     ) -> None:
-        """Of all their ranks, if none are named."""
+        """Orders a profile of these ranks from these members, or of all their ranks if `ranks` is None."""
 
         def close(parts: list[Profiles], silent: set[MemberRecord]) -> None:
             done(profiles.join(parts, seconds, sorted(member.host for member in silent)))

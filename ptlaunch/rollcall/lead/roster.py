@@ -38,7 +38,7 @@ class MemberRecord:
     lost: str | None = None
     port_checked_at: float = -math.inf
     port_open_at: float = -math.inf
-    """When a port check last found its launcher to exist."""
+    """When a port check last showed that its launcher exists."""
     told: Waiting | None = None
     is_faulty: bool = False
 
@@ -58,7 +58,7 @@ class MemberRecord:
         return memory.when_last_heard(node_lost(self.host, self.assignment, self.lost or ""), self.report.memory_use)
 
     def address(self, public: str) -> str:
-        """A member on the lead's own machine may have come through loopback."""
+        """The address at which others reach it. One that came through loopback shares the lead's `public` address."""
         return public if not self.join.addr or values.is_loopback(self.join.addr) else self.join.addr
 
 
@@ -95,7 +95,7 @@ def objection(join: Join, lead: Join) -> Finding | None:
 
 
 def unlike_range(join: Join, lead: Join) -> Finding | None:
-    """A pod that is made after an elastic job's limits were changed has the new ones."""
+    """Warns if a node has another range of sizes, as a pod does that was made after the job was rescaled."""
     if (join.nnodes_min, join.nnodes_max) == (lead.nnodes_min, lead.nnodes_max):
         return None
     return _disagreement(join, lead, "the lead's range holds until its own pod is made again").as_warning()
@@ -181,7 +181,7 @@ def _version(value: str | int) -> str:
 
 
 def eviction_skew(members: Sequence[MemberRecord]) -> Finding | None:
-    """Otherwise it would show only at the first eviction."""
+    """Warns if only some nodes have --survive-eviction, which would otherwise show at the first eviction."""
     without = [member.label for member in members if not member.join.survives_eviction]
     if len(without) in (0, len(members)):
         return None
@@ -191,7 +191,7 @@ def eviction_skew(members: Sequence[MemberRecord]) -> Finding | None:
 
 
 def not_distributed(members: Sequence[MemberRecord]) -> Finding | None:
-    """For an attempt that has succeeded. Every node must be sure, since only some ranks can tell a world's size."""
+    """Warns if the ranks of a successful attempt were not one world. Every node must be sure of that."""
     reports = [member.report.joined for member in members]
     if None in reports:
         return None
@@ -246,6 +246,6 @@ def probation(host: str, history: Sequence[AttemptRecord], first_delay: float) -
 
 
 def is_successor(newcomer: MemberRecord, holder: MemberRecord, lead: MemberRecord) -> bool:
-    """A pod with its predecessor's name and a new address has started before that one has ended."""
+    """True if the newcomer is a new pod with the holder's name, which has started before the holder has ended."""
     held_at = newcomer.lead_addr if holder is lead else holder.seen_addr
     return newcomer.host == holder.host and newcomer.seen_addr != held_at

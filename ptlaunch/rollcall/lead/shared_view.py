@@ -27,7 +27,7 @@ class _Entry:
     snapshot: Snapshot = field(default_factory=Snapshot)
     stale_at: float = 0.0
     askers: Askers = field(default_factory=dict)
-    """While a survey is open."""
+    """Who waits for the survey that is open."""
 
 
 class SharedView:
@@ -57,7 +57,7 @@ class SharedView:
                 ids.append(ask.id)
 
     def forget(self) -> None:
-        """An attempt has begun or ended, so the ranks are others."""
+        """Drops the cached views, when an attempt begins or ends."""
         self._entries = {detail: _Entry() for detail in self._entries}
 
     def _surveyed(self, entry: _Entry, snapshot: Snapshot) -> None:

@@ -113,7 +113,10 @@ class Watch:
                 self._outbox.tell(self._members, Notice(self.stall))
 
     def _nobody_waits(self, ranks: list[RankView], may_end: bool) -> None:
-        """The ranks may be working alone, and for hours, so they are asked less often."""
+        """Handles a job that stands still with no rank in a collective.
+
+        That may last hours, so it is surveyed less often.
+        """
         settings = self._settings
         pause = min(settings.patience / 6, _LONGEST_BETWEEN_SURVEYS)
         self._next_survey = self._now + max(_BETWEEN_SURVEYS, pause, len(ranks) * _PAUSE_FOR_EACH_RANK)

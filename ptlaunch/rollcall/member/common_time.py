@@ -12,7 +12,7 @@ _REMEMBERED = 4
 
 @dataclass(frozen=True)
 class _Estimate:
-    """The true offset is no less than this, and at most `error` more."""
+    """A bound on the lead's clock minus this node's: at least `offset`, and at most `error` more."""
 
     offset: float
     error: float
@@ -47,5 +47,8 @@ class CommonTime:
         return math.floor((now + self._best.offset) / self.window * SLOTS_IN_A_WINDOW) + 1
 
     def moment_of(self, slot: int) -> float:
-        """On this node's clock. It is anywhere in the slot, so that it cannot keep time with a job's steps."""
+        """When to sample in a slot, by this node's clock.
+
+        It is random, so that it cannot keep time with a job's steps.
+        """
         return (slot + random.Random(slot).random()) * self.window / SLOTS_IN_A_WINDOW - self._best.offset

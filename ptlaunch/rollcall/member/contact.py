@@ -32,14 +32,14 @@ class Contact:
         self._heard_at = now
 
     def keep_pace_with(self, leads_heartbeat: float) -> None:
-        """A lead with shorter time-outs would otherwise take this node for lost between two heartbeats."""
+        """Reports at least as often as the lead expects, whose time-outs may be shorter than this node's."""
         self._heartbeat = min(self._settings.heartbeat, leads_heartbeat)
 
     def silence(self, now: float) -> float:
         return now - self._heard_at
 
     def is_stale(self, now: float) -> bool:
-        """A new connection may get through where TCP is still backing off on the old one."""
+        """True if the connection has been silent so long that a new one should be tried, while TCP backs off."""
         limit = self._settings.node_timeout / 2
         return self.link is Link.REMOTE and self.silence(now) > limit and now - self._linked_at > limit
 

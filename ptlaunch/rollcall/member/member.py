@@ -25,7 +25,7 @@ from ptlaunch.rollcall.member.states import TRANSITIONS, State, Trigger
 from ptlaunch.rollcall.restarts import NextStep
 
 VERDICT_WAIT = 2.0
-"""The lead's time-outs are the same as this node's, and its word is preferred."""
+"""Extra seconds to wait for the lead's verdict. Its time-outs are the same as this node's, and it should decide."""
 _BETWEEN_PORT_CHECKS = 0.5
 _WAITING_TO_FORM = (State.JOINING, State.SPARE)
 _UNDER_THE_LEAD = (State.RUNNING, State.STOPPING, State.LEAVING)
@@ -36,7 +36,7 @@ class Member:
     def __init__(
         self, identity: m.Join, topology: Topology, settings: Settings, no_answer: Callable[[], Finding], now: float
     ) -> None:
-        """`identity` has what never changes of this node's `Join`. `no_answer` says how far dialling has got."""
+        """`identity` has the constant fields of this node's `Join`. `no_answer` says why the lead cannot be reached."""
         self._identity = identity
         self._topology = topology
         self._settings = settings
@@ -68,7 +68,7 @@ class Member:
         self.orders.append(o.TellLead(self.introduction(own_addr)))
 
     def became_lead(self, now: float, own_assignment: Assignment | None = None) -> None:
-        """`own_assignment` is its place in torchrun's own rendezvous, of which its lead knows nothing."""
+        """Notes that this node is the lead. `own_assignment` is its place under torchrun's own rendezvous."""
         self._own_assignment = own_assignment
         self.contact.linked(Link.LOCAL, now)
 
@@ -82,12 +82,12 @@ class Member:
             self._check_port()
 
     def obstructed(self, wait: Wait) -> None:
-        """Dialling has begun, or has met an obstacle."""
+        """Takes news of why the lead cannot be reached yet."""
         if self.state in _WAITING_TO_FORM:
             self._wait_to_form(wait)
 
     def port_checked(self, result: PortState, now: float) -> None:
-        """Only a refusal proves the lead gone. Silence counts if the workers miss it too."""
+        """Takes the result of a port check. A refusal proves the lead gone; silence does only if workers fail too."""
         self._now = now
         if self.state not in _UNDER_THE_LEAD or self.contact.link is not Link.NONE:
             return
@@ -99,7 +99,7 @@ class Member:
 
     @property
     def port_while_lent(self) -> int | None:
-        """Where the lead takes calls while its attempt has the master port."""
+        """The lead's second port while its master port is lent to torch's store, and otherwise None."""
         is_lent = self.state in _UNDER_THE_LEAD and self._current.assignment.store_port == self._topology.master_port
         return self.lead.second_port if is_lent and self.lead else None
 
@@ -225,7 +225,7 @@ class Member:
             self._move(Trigger.ATTEMPT_OVER)
 
     def _judged(self, verdict: Outcome) -> None:
-        """A lead that this node has lost, or its successor, has not waited for these workers."""
+        """Takes the verdict. A node that has lost its lead first waits for its workers, which that lead has not."""
         if self.state in _WITHOUT_THE_LEAD:
             self._current.verdict = verdict
             self._move(Trigger.NO_RESTART)
@@ -235,7 +235,10 @@ class Member:
     # Signals
 
     def signalled(self, number: int, now: float) -> None:
-        """A second Ctrl-C ends the wait. Any other signal counts only once, since schedulers repeat theirs."""
+        """Takes a signal to stop.
+
+        A second Ctrl-C exits at once; other repeats are ignored, since schedulers send them.
+        """
         self._now = now
         if self._signal is not None:
             if number == signal.SIGINT:
@@ -251,7 +254,7 @@ class Member:
         self._report_if_due()
 
     def _sign_off(self) -> None:
-        """Tells the lead only of a signal that ends the job. Before the first attempt, a replacement may still come."""
+        """Exits on a signal with no workers running. If the signal ends the whole job, it first tells the lead."""
         job_goes_on = self._topology.resizable or self._settings.is_an_eviction(self._signal)
         ends_the_job = bool(self.job_history.attempts) and not job_goes_on
         if ends_the_job and self.contact.link is not Link.NONE:
@@ -411,7 +414,7 @@ class Member:
         self.orders.append(o.Finish(outcome))
 
     def _move(self, trigger: Trigger) -> bool:
-        """False if the trigger means nothing in this state."""
+        """Changes state as `TRANSITIONS` says. Returns False if the trigger means nothing in this state."""
         before, after = self.state, TRANSITIONS[self.state].get(trigger)
         if after is None:
             return False
@@ -435,7 +438,7 @@ class Member:
         self.orders.append(o.ClearWorkers())
 
     def _own_outcome(self) -> Outcome:
-        """For when it ends by itself, and not on the lead's word."""
+        """The outcome with which this node exits if no verdict comes from the lead."""
         if self.state in (State.LEAVING, State.GIVING_UP):
             if self._current.verdict_so_far:
                 return self._current.verdict_so_far.with_unsaved(self._report().unsaved)

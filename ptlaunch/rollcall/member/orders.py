@@ -13,7 +13,7 @@ class WorkersStatus:
     report: Report
     have_started: bool = False
     alive: tuple[int, ...] = ()
-    """Ranks."""
+    """The ranks that are still running."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class StartWorkers:
 
 @dataclass(frozen=True)
 class StopWorkers:
-    """Only the first sends a signal. A later one can bring the SIGKILL forward."""
+    """Stop the workers. Only the first such order sends a signal; a later one can bring the SIGKILL forward."""
 
     signal: int
     grace: float

@@ -17,11 +17,11 @@ class OwnAttempt:
     workers: WorkersStatus
     stop: Stop | None = None
     has_succeeded: bool = False
-    """The lead has said so."""
+    """The lead has said that the attempt succeeded."""
     ending_alone: Outcome | None = None
-    """Set once the lead is lost."""
+    """How the attempt ended, by this node's own judgement. Set once the lead is lost."""
     verdict: Outcome | None = None
-    """One that came after that, and waits for the workers to end."""
+    """A verdict that came after the lead was lost, and is kept until the workers have ended."""
     next_port_check: float = math.inf
 
     @property

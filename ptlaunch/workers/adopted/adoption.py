@@ -24,7 +24,7 @@ class AdoptedRank(Rank):
         self.local_rank = python.hello.given.local_rank
         self.ended_at: float | None = None
         self.has_vanished = False
-        """It ended with no word, and its parent took its exit status. `status` is then only a guess."""
+        """It ended with no exit report, and its parent took its exit status. `status` is then only a guess."""
         self.was_seen_to = False
         """The script that spawned it has ended with no exception, so it has dealt with any failure."""
         self._follow(python)
@@ -42,12 +42,15 @@ class AdoptedRank(Rank):
             )
 
     def check_for_its_end(self) -> None:
-        """A script may have closed the probe's socket and run on."""
+        """Ends the rank if its process has ended.
+
+        A closed socket is no proof, since a script may close it and run on.
+        """
         if self.alive and not self.python.connected and (end := processes.end_of(self.pid)):
             self.end(end.status)
 
     def end(self, status: int | None) -> None:
-        """`status` is None if its parent took it first. It then counts as having failed only if it raised."""
+        """Records its end. `status` is None if its parent took that first; it has then failed only if it raised."""
         self.has_vanished = status is None and self.exiting_since is None
         if status is None and self.has_vanished:
             status = -signal.SIGKILL
@@ -57,7 +60,7 @@ class AdoptedRank(Rank):
         self.ended(status)
 
     def learn_status(self, status: int) -> None:
-        """From the parent that took it."""
+        """Corrects its status with the one that its parent has reported."""
         if not self.alive and self.killed_at is None:
             self.has_vanished = False
             self.status = status
@@ -69,7 +72,7 @@ class AdoptedRank(Rank):
 
 
 class Adoption:
-    """`ranks` are those of the latest launch. Those that have ended stay, since others may still wait for them."""
+    """The ranks of the command's latest launch. Those that have ended stay listed, since others may wait for them."""
 
     def __init__(self, worker: Worker, assignment: Assignment, on_end: Callable[[AdoptedRank], None]) -> None:
         self.worker = worker
@@ -78,9 +81,9 @@ class Adoption:
         self._clock = asyncio.get_running_loop().time
         self.ranks: list[AdoptedRank] = []
         self._unplaced: list[Interpreter] = []
-        """They may yet turn out to be ranks."""
+        """Python processes that may yet turn out to be ranks."""
         self._told_statuses: dict[int, int] = {}
-        """Those that the ranks' parents have taken, by the id under which a parent knows its rank."""
+        """The exit statuses that the ranks' parents have reported, by the process id that the parent sees."""
 
     @property
     def living(self) -> list[AdoptedRank]:
@@ -88,7 +91,7 @@ class Adoption:
 
     @property
     def killable(self) -> list[AdoptedRank]:
-        """The command's own process is left to its worker."""
+        """The living ranks, without the command's own process, which its `Worker` kills."""
         return [rank for rank in self.living if rank.killed_at is None and rank.pid != self.worker.pid]
 
     def interpreter(self, pid: int | None) -> Interpreter | None:
@@ -131,7 +134,7 @@ class Adoption:
         self._check_for_ends()
 
     def command_ended(self, status: int) -> None:
-        """The command's own process may be a rank, as Lightning's first is."""
+        """Settles the ranks' statuses. The command's own process may be one of them, as Lightning's first rank is."""
         self._check_for_ends()
         for rank in self.ranks:
             if rank.python.hello.own_pid in self._told_statuses:
@@ -195,7 +198,7 @@ class Adoption:
 
 
 def _are_siblings(one: Interpreter, other: Interpreter, differ_in_rank: bool) -> bool:
-    """Whether they are of one launch."""
+    """True if two processes belong to one launch."""
     return differ_in_rank and one.parent == other.parent
 
 

@@ -24,7 +24,7 @@ class AdoptedStop:
 
     @property
     def is_the_scripts_affair(self) -> bool:
-        """A script that spawned the ranks and handles the signal has a way of its own to tell them."""
+        """True if the script that spawned the ranks handles this signal, and so has its own way to stop them."""
         scripts = [pid for pid in self._starters if processes.is_python(pid) and not self._is_a_launcher(pid)]
         has_a_default_handler = self._number == signal.SIGINT
         return not has_a_default_handler and any(processes.catches(pid, self._number) for pid in scripts)
@@ -49,7 +49,10 @@ class AdoptedStop:
             self._hold(self._starters)
 
     def _park(self, torchrun: int) -> None:
-        """It hosts the store, so one that cannot be parked runs on until a rank has failed."""
+        """Holds a torchrun's main thread only, since it hosts the store.
+
+        One that cannot be held runs until a rank fails.
+        """
         python = self._adoption.interpreter(torchrun)
         if PARK_SIGNAL and python and python.hello.launcher and processes.catches(torchrun, PARK_SIGNAL):
             self._held.add(torchrun)

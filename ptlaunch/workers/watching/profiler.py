@@ -76,7 +76,7 @@ async def profile(group: WorkerGroup | None, order: TakeProfile, plan: Plan) -> 
 
 
 async def _sample(subjects: Sequence[_Subject], seconds: float, samples: int) -> None:
-    """A moment that has been missed is left out, since a burst of samples would all see the same."""
+    """Samples the ranks at random moments. A missed moment is skipped, since a burst would see the same stack."""
     clock = asyncio.get_running_loop().time
     began, period = clock(), seconds / samples
     for slot in range(samples if subjects else 0):

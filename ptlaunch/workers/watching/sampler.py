@@ -23,14 +23,17 @@ class StackSampler:
         self._ask = ask
         self._clock = asyncio.get_running_loop().time
         self.question: asyncio.Future[Reading] | None = None
-        """The one that is not answered yet."""
+        """The question that the probe has not answered yet."""
         self._asked_at = 0.0
         self._takers: list[Taker] = []
         self._last: StackSample | None = None
         self._run_time: str | None = None
 
     def stack_sample(self, take: Taker, flags: int = 0) -> None:
-        """While one call holds the GIL no answer comes. The one that comes afterwards serves for all that time."""
+        """Gives `take` a sample.
+
+        While one call holds the GIL none comes, and the next then stands for all that time.
+        """
         now = self._clock()
         if self.question:
             if now - self._asked_at < _LONGEST_HOLD:
@@ -47,7 +50,7 @@ class StackSampler:
                 self.question.add_done_callback(lambda answer: self._answered(answer.result(), is_asleep))
 
     def _has_not_run(self, now: float) -> bool:
-        """Then its probe is left asleep too."""
+        """True if the process has used no CPU since the last look, so that its probe need not be woken."""
         before = self._run_time
         self._run_time = processes.run_time(self._pid) if now - self._progress.moved_at >= _STILL else None
         return before is not None and before == self._run_time

@@ -29,7 +29,7 @@ class WorkMeter:
             self._start(workers, unless_within=self._period)
 
     async def refresh(self, workers: Sequence[Rank]) -> None:
-        """A job is never ended on an old measurement."""
+        """Measures again now, so that a job is never ended on an old measurement."""
         self._start(workers, unless_within=_SHORTEST_PERIOD)
         if self._measuring:
             await asyncio.wait([self._measuring])
@@ -60,7 +60,7 @@ class WorkMeter:
                 worker.rest.take_gpu(busy)
 
     async def _any_gpu_is_busy(self) -> bool | None:
-        """Inside a container the driver cannot say which process uses which GPU."""
+        """Whether any GPU of the node is busy. Inside a container the driver cannot say which process uses which."""
         devices = await in_thread(gpus.usage, self._plan.environment.get("CUDA_VISIBLE_DEVICES"))
         loads = [device.percent for device in devices]
         if any(loads):
