@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from ptlaunch.model.finding import Finding, Outcome
@@ -13,14 +12,27 @@ from ptlaunch.model.timeline import Span
 from ptlaunch.report.shown_findings import Shown
 
 SCHEMA = 1
+# A record's other fields are internal, and may change freely.
+_OF_A_FINDING = ("code", "message", "hint", "evidence", "severity", "rank", "node_rank", "host")
+_OF_AN_ATTEMPT = ("attempt", "nnodes", "members", "duration", "ended", "faulty_gpus")
+_OF_A_NODE = ("node_rank", "host", "state")
+_OF_A_RANK = (
+    *("rank", "node_rank", "host", "pid", "world_size", "phase", "phase_seconds", "condition"),
+    *("cpu_percent", "memory_bytes", "gpu_percent", "gpu_memory_bytes"),
+)
+_OF_A_FRAME = ("file", "line", "function")
 
 
 def dumps(**content: Any) -> str:
     return json.dumps({"schema": SCHEMA, **content}, indent=2) + "\n"
 
 
+def _published(record: object, keys: Sequence[str]) -> dict[str, Any]:
+    return {key: getattr(record, key) for key in keys}
+
+
 def finding(found: Finding) -> dict[str, Any]:
-    return {key: value for key, value in asdict(found).items() if value is not None}
+    return {key: value for key, value in _published(found, _OF_A_FINDING).items() if value is not None}
 
 
 def findings(found: Sequence[Finding]) -> list[dict[str, Any]]:
@@ -56,7 +68,7 @@ def plan(planned: Plan, command: Sequence[str], found: Sequence[Finding]) -> str
 
 def attempt(record: AttemptRecord) -> dict[str, Any]:
     began = record.started_at
-    return vars(record) | {
+    return _published(record, _OF_AN_ATTEMPT) | {
         "cause": finding(record.cause) if record.cause else None,
         "started_at": None if began is None else moment(began),
         "ended_at": None if began is None else moment(began + record.duration),
@@ -90,23 +102,26 @@ def report(
 
 def _rank(view: RankView) -> dict[str, Any]:
     sample = view.sample
-    internal = ("sample", "stillness", "store_addr", "store_port", "stands_for_its_node", "pace", "has_an_unknown_end")
-    shown = {key: value for key, value in vars(view).items() if key not in internal}
-    progress = {group.name: group.started for group in sample.groups}
-    shown |= {"rate": view.pace and view.pace.rate, "shares": view.pace and view.pace.shares}
-    return shown | {"operation": sample.operation, "where": sample.where and vars(sample.where), "progress": progress}
+    return _published(view, _OF_A_RANK) | {
+        "rate": view.pace and view.pace.rate,
+        "shares": view.pace and view.pace.shares,
+        "operation": sample.operation,
+        "where": sample.where and _published(sample.where, _OF_A_FRAME),
+        "progress": {group.name: group.started for group in sample.groups},
+    }
 
 
 def status(job: JobView, with_stacks: bool) -> str:
     stacks = [
-        {"ranks": s.ranks, "thread": s.thread.name, "frames": list(map(vars, s.thread.frames))} for s in job.stacks
+        {"ranks": s.ranks, "thread": s.thread.name, "frames": [_published(f, _OF_A_FRAME) for f in s.thread.frames]}
+        for s in job.stacks
     ]
     return dumps(
         state=job.state,
         attempt=job.attempt,
         restarts_left=job.restarts_left,
         attempts=list(map(attempt, job.past)),
-        nodes=list(map(vars, job.nodes)),
+        nodes=[_published(node, _OF_A_NODE) for node in job.nodes],
         ranks=list(map(_rank, job.ranks)),
         findings=findings(job.findings),
         **({"stacks": stacks} if with_stacks else {}),
