@@ -7,11 +7,12 @@ from collections.abc import Callable
 from ptlaunch.diagnosis.hardware import memory
 from ptlaunch.diagnosis.hardware.gpu_faults import FailedAttempt
 from ptlaunch.health.checker import HealthChecker
-from ptlaunch.host import cgroups, gpus
+from ptlaunch.host import cgroups
 from ptlaunch.model.events import Found
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.hardware import Gpu, HealthResult, MemoryUse
+from ptlaunch.model.hardware import HealthResult, MemoryUse
 from ptlaunch.rollcall.messages import CheckHealth, HealthChecked
+from ptlaunch.workers import gpu_of_rank
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.services import Services
 
@@ -48,15 +49,8 @@ class Health:
     def _failed_attempt(self, group: WorkerGroup) -> FailedAttempt:
         """A rank that has stood still since an Xid may be its victim, so the earliest counts."""
         times = [rank.progress.collective_at or -math.inf for rank in group.ranks.all()]
-        return FailedAttempt(group.failures.all(), self._gpus_of_the_ranks(group), min(times, default=-math.inf))
-
-    def _gpus_of_the_ranks(self, group: WorkerGroup) -> dict[int, Gpu]:
-        found, known = {}, self._plan.host.gpus
-        for position, rank in enumerate(group.ranks.all()):
-            mask = rank.gpu_mask or self._plan.environment.get("CUDA_VISIBLE_DEVICES")
-            if visible := gpus.visible(known.devices, mask, known.driver):
-                found[rank.rank] = visible[(position if rank.local_rank is None else rank.local_rank) % len(visible)]
-        return found
+        own_gpus = gpu_of_rank.by_rank(group.ranks.all(), self._plan.host.gpus.devices, self._plan)
+        return FailedAttempt(group.failures.all(), own_gpus, min(times, default=-math.inf))
 
     async def watch_memory(self) -> None:
         meter, warn_at = cgroups.MemoryMeter(), memory.LOW

@@ -58,9 +58,9 @@ def count(visible_devices: str | None, timeout: float, say: Callable[[str], None
         narrate(0)
 
 
-def usage(visible_devices: str | None) -> tuple[Gpu, ...]:
-    """Load and memory of the visible GPUs, in CUDA's order. Empty if the driver does not say."""
-    return _ask("usage", visible_devices, 2.0).own
+def usage(visible_devices: str | None) -> Gpus:
+    """The GPUs with their load and memory. It lists none if the driver does not say."""
+    return _ask("usage", visible_devices, 2.0)
 
 
 def hidden_on_purpose(visible_devices: str | None) -> bool:

@@ -12,6 +12,7 @@ from ptlaunch.model.ranks import Condition, RankView, Thread
 from ptlaunch.probe import readings as questions
 from ptlaunch.rollcall.messages import Detail
 from ptlaunch.supervisor.nonblocking import in_thread
+from ptlaunch.workers import gpu_of_rank
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.interpreter import Sighting
 from ptlaunch.workers.rank import Rank
@@ -102,21 +103,18 @@ async def _with_usage(found: Sequence[RankView], workers: Sequence[Rank], plan: 
     clock = asyncio.get_running_loop().time
     began = clock()
     before = [processes.usage(view.pid) if worker.alive else None for view, worker in zip(found, workers, strict=True)]
-    devices: Sequence[Gpu] = ()
+    own_gpus: dict[int, Gpu] = {}
     if plan.host.gpus.visible:
-        devices = await in_thread(gpus.usage, plan.environment.get("CUDA_VISIBLE_DEVICES"))
+        answer = await in_thread(gpus.usage, plan.environment.get("CUDA_VISIBLE_DEVICES"))
+        own_gpus = gpu_of_rank.by_rank(workers, answer.devices, plan)
     await asyncio.sleep(max(0.0, began + _CPU_WINDOW - clock()))
-    first_rank = min((view.rank for view in found), default=0)
     result = []
     for view, worker, earlier in zip(found, workers, before, strict=True):
         view = replace(view, pace=worker.pace)
         if earlier and (later := processes.usage(view.pid)):
             cpu_share = (later[0] - earlier[0]) / (clock() - began)
             view = replace(view, cpu_percent=round(100 * cpu_share, 1), memory_bytes=later[1])
-        # Inside a container NVML gives the host's process ids, so a rank is shown the GPU of its local rank.
-        local_rank = plan.topology.task.local_rank if plan.topology.task else view.rank - first_rank
-        if devices:
-            device = devices[local_rank % len(devices)]
+        if device := own_gpus.get(view.rank):
             view = replace(view, gpu_percent=device.percent, gpu_memory_bytes=device.memory_used)
         result.append(view)
     return tuple(result)

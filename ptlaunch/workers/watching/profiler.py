@@ -2,18 +2,20 @@
 
 import asyncio
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ptlaunch.diagnosis.slow import profiles
 from ptlaunch.diagnosis.stall import phases
 from ptlaunch.host import cgroups, gpus, processes
 from ptlaunch.model.hardware import Gpu
+from ptlaunch.model.host import Gpus
 from ptlaunch.model.pace import HeldGpu, Profile, Profiles, StackSample, Throttling
 from ptlaunch.model.plan import Plan
 from ptlaunch.probe import readings as questions
 from ptlaunch.rollcall.messages import TakeProfile
 from ptlaunch.supervisor.nonblocking import in_thread
+from ptlaunch.workers import gpu_of_rank
 from ptlaunch.workers.group import WorkerGroup
 from ptlaunch.workers.rank import Rank
 
@@ -34,9 +36,9 @@ class _Subject:
     def _time_starved(self) -> float:
         return processes.time_without_a_core(self.rank.python_pid or self.rank.pid)
 
-    def blank_profile(self, seconds: float, devices: Sequence[Gpu]) -> Profile:
+    def blank_profile(self, seconds: float, own_gpus: Mapping[int, Gpu]) -> Profile:
         view = self.rank.view()
-        percent = devices[(self.rank.local_rank or 0) % len(devices)].percent if devices else None
+        percent = own_gpus[view.rank].percent if view.rank in own_gpus else None
         starved = min(1.0, max(0.0, self._time_starved() - self._starved_before) / seconds)
         return Profile(view.rank, view.node_rank, view.host, gpu_percent=percent, starved=round(starved, 3))
 
@@ -62,14 +64,15 @@ async def profile(group: WorkerGroup | None, order: TakeProfile, plan: Plan) -> 
     before = cgroups.cpu_throttling()
     await _sample(subjects, order.seconds, for_a_person if order.ranks is None else _SAMPLES_OF_A_SUSPECT)
     throttled = cgroups.cpu_throttling().share_since(before)
-    devices: Sequence[Gpu] = ()
+    answer = Gpus()
     if plan.host.gpus.visible and order.ranks is not None:
-        devices = await in_thread(gpus.usage, plan.environment.get("CUDA_VISIBLE_DEVICES"))
-    held = tuple(HeldGpu(gpu.label, gpu.clock_reasons) for gpu in devices if gpu.clock_reasons)
+        answer = await in_thread(gpus.usage, plan.environment.get("CUDA_VISIBLE_DEVICES"))
+    own_gpus = gpu_of_rank.by_rank(ranks, answer.devices, plan)
+    held = tuple(HeldGpu(gpu.label, gpu.clock_reasons) for gpu in answer.own if gpu.clock_reasons)
     packer = profiles.Packer(order.most_bytes // max(1, len(subjects)))
     packed = []
     for subject in subjects:
-        packed.append(packer.fill(subject.blank_profile(order.seconds, devices), subject.seen, subject.in_loaders))
+        packed.append(packer.fill(subject.blank_profile(order.seconds, own_gpus), subject.seen, subject.in_loaders))
         await asyncio.sleep(0)
     throttling = Throttling(plan.host.hostname, throttled, plan.host.cpu_quota, held)
     return Profiles(order.seconds, packer.frames, tuple(packed), (throttling,))

@@ -61,8 +61,8 @@ class WorkMeter:
 
     async def _any_gpu_is_busy(self) -> bool | None:
         """Whether any GPU of the node is busy. Inside a container the driver cannot say which process uses which."""
-        devices = await in_thread(gpus.usage, self._plan.environment.get("CUDA_VISIBLE_DEVICES"))
-        loads = [device.percent for device in devices]
+        found = await in_thread(gpus.usage, self._plan.environment.get("CUDA_VISIBLE_DEVICES"))
+        loads = [device.percent for device in found.own]
         if any(loads):
             return True
         return None if not loads or None in loads else False
