@@ -107,13 +107,14 @@ class Monitor:
         return max(0, budget - self._member.job_history.restarts)
 
     def _snapshot(self) -> "Snapshot":
-        from ptlaunch.diagnosis.catalogue import PAGES
+        from ptlaunch.diagnosis.catalogue import PAGES, SLOW
         from ptlaunch.report.metrics import Snapshot
 
         journal = self._journal
         about = {"name": journal.job or ""} | {name: version or "" for name, version in journal.versions.items()}
         counts = dict.fromkeys(PAGES, 0) | journal.findings.counts  # a counter's first step shows only from a 0
-        return Snapshot(self._vitals(), about, journal.seconds_by_stage(), counts, journal.findings.troubles)
+        slowness = {code: code in journal.findings.troubles for code in SLOW}
+        return Snapshot(self._vitals(), about, journal.seconds_by_stage(), counts, slowness)
 
     def _vitals(self) -> Vitals:
         member, group = self._member, self._group()

@@ -183,7 +183,7 @@ _FORMING = _stage(
     ),
     (
         "version-skew",
-        "a warning; 78 for unlike roll-call versions",
+        "a warning; 78 for releases that cannot share a job",
         "A node differs from the rest in torch, Python, ptlaunch, GPU driver or number of GPUs.",
         "If that is not meant, pin the image by digest, and look at the named node's driver and GPUs.",
     ),
@@ -229,27 +229,6 @@ _RUNNING = _stage(
             "For the host, raise the limit or use fewer loader workers; a memory-backed /dev/shm counts toward the"
             " limit. For the GPU, shrink the batch or the model."
         ),
-    ),
-    (
-        "straggler",
-        "a warning",
-        (
-            "Step after step, one rank comes late to its collectives, and the others wait for it for a good part of"
-            " the time. The finding has the line where it spends the extra time, and any throttling."
-        ),
-        "If only that rank runs the line, or it has more data, even out the work. If not, check or replace its node.",
-    ),
-    (
-        "slow-input",
-        "a warning",
-        "Most ranks' DataLoaders cannot keep up, which takes a quarter of the time or more. It has the dataset's line.",
-        "Raise num_workers and give the node the CPUs for them, or make that line cheaper.",
-    ),
-    (
-        "slowdown",
-        "a warning",
-        "The job makes under 60% of the collectives a second that it made earlier in this attempt.",
-        "Start with what the finding says has changed. `ptlaunch stacks --sample 10s` shows where the time goes now.",
     ),
     (
         "low-memory",
@@ -432,6 +411,30 @@ _RUNNING = _stage(
         "Check that node's limits, its neighbours, GPU throttling and its link; or avoid it.",
     ),
 )
+SLOW = _stage(
+    "Slow",
+    (
+        "straggler",
+        "a warning",
+        (
+            "Step after step, one rank comes late to its collectives, and the others wait for it for a good part of"
+            " the time. The finding has the line where it spends the extra time, and any throttling."
+        ),
+        "If only that rank runs the line, or it has more data, even out the work. If not, check or replace its node.",
+    ),
+    (
+        "slow-input",
+        "a warning",
+        "Most ranks' DataLoaders cannot keep up, which takes a quarter of the time or more. It has the dataset's line.",
+        "Raise num_workers and give the node the CPUs for them, or make that line cheaper.",
+    ),
+    (
+        "slowdown",
+        "a warning",
+        "The job makes under 60% of the collectives a second that it made earlier in this attempt.",
+        "Start with what the finding says has changed. `ptlaunch stacks --sample 10s` shows where the time goes now.",
+    ),
+)
 _HARDWARE = _stage(
     "Hardware",
     (
@@ -484,4 +487,4 @@ _HARDWARE = _stage(
         "The evidence has its last lines. `ptlaunch doctor --health-check COMMAND` runs it by itself.",
     ),
 )
-PAGES = _PLAN | _FORMING | _RUNNING | _HARDWARE
+PAGES = _PLAN | _FORMING | _RUNNING | SLOW | _HARDWARE

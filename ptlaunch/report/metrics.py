@@ -1,14 +1,12 @@
 """A node's state as Prometheus metrics."""
 
 import typing
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from ptlaunch.model.vitals import NodeState, Vitals
-
-_KINDS_OF_SLOWNESS = ("straggler", "slow-input", "slowdown")
 
 
 @dataclass(frozen=True)
@@ -17,8 +15,8 @@ class Snapshot:
     about: Mapping[str, str]
     seconds_by_stage: Mapping[str, float]
     finding_counts: Mapping[str, int]
-    troubles: Set[str] = frozenset()
-    """The codes of the findings that still hold."""
+    slowness: Mapping[str, bool]
+    """For each finding about a slow job, whether it holds now."""
 
     def collect(self) -> Iterator[Metric]:
         """As prometheus_client expects of a collector."""
@@ -26,7 +24,7 @@ class Snapshot:
         yield from _of_the_job(self.vitals)
         yield _counter("stage_seconds", "Where this node's time has gone.", "stage", self.seconds_by_stage)
         yield _counter("findings", "Findings that this node has shown.", "code", self.finding_counts)
-        yield _slowness(self.troubles)
+        yield _slowness(self.slowness)
         yield from _of_the_ranks(self.vitals)
 
 
@@ -37,10 +35,10 @@ def _counter(name: str, meaning: str, label: str, values: Mapping[str, float]) -
     return family
 
 
-def _slowness(troubles: Set[str]) -> Metric:
+def _slowness(slowness: Mapping[str, bool]) -> Metric:
     family = GaugeMetricFamily("ptlaunch_slow", "1 while the job is slow in this way.", labels=["code"])
-    for code in _KINDS_OF_SLOWNESS:
-        family.add_metric([code], code in troubles)
+    for code, holds in slowness.items():
+        family.add_metric([code], holds)
     return family
 
 

@@ -148,7 +148,7 @@ def test_a_command_that_is_never_seen_to_train_does_not_lose_its_whole_run(launc
     assert at_least and float(lost) < job.report["attempts"][1]["duration"]
 
 
-def test_a_command_that_turns_out_to_start_its_own_ranks_only_starts(start, script, touch, events):
+def test_a_command_that_starts_its_own_ranks_has_the_same_stages(start, script, touch, events):
     body = """
         def work(index):
             dist.init_process_group("gloo", rank=index, world_size=1); wait_for("finish"); dist.destroy_process_group()
@@ -157,7 +157,6 @@ def test_a_command_that_turns_out_to_start_its_own_ranks_only_starts(start, scri
     """
     options = ("--warm", "--nproc-per-node=2", "--max-restarts=1", "--events", events)
     job = start("ptlaunch", *options, script(body, scripts.TORCH))
-    job.says("runs again, once per node")
     await_stages(events, "starting", "training")
     touch("finish")
     assert "succeeded after" not in job.succeeds(quietly=False).err

@@ -243,7 +243,7 @@ def test_promtool_accepts_the_rules_and_the_metrics_of_ranks(promtool):
     promtool("check", "rules", "--lint-fatal", ALERTS)
     vitals = Vitals("running", still=0.5, paces=((8, Pace(2.5, waiting=0.25, loading=0.125)), (9, Pace())))
     text = generate_latest(
-        Snapshot(vitals, {"name": "bert"}, {"training": 1.0}, {"straggler": 1}, {"straggler"})
+        Snapshot(vitals, {"name": "bert"}, {"training": 1.0}, {"straggler": 1}, {"straggler": True, "slowdown": False})
     ).decode()
     promtool("check", "metrics", text=text)
     metrics = samples(text)
