@@ -2,24 +2,19 @@
 
 from ptlaunch.cli.parsing import help_text
 from ptlaunch.diagnosis.catalogue import PAGES
-from ptlaunch.model.settings import OPTIONS, spelling
+from ptlaunch.model.settings import GROUPS, OPTIONS, spelling
 from tests.lab.processes import ROOT
 
 MARKER = "<!-- `make docs` writes everything below this line. -->\n"
-OWNERS = {
-    "ptlaunch": "ptlaunch's own options",
-    "shared": "torchrun's options that ptlaunch acts on",
-    "torchrun": "torchrun's options that are passed on",
-}
 
 
 def options():
-    for owner, title in OWNERS.items():
+    for title, names in GROUPS.items():
         yield f"\n## {title}\n\n| Option | Meaning |\n|---|---|\n"
-        for name, option in OPTIONS.items():
-            if option.owner == owner:
-                usage = ", ".join(filter(None, (option.short, f"{spelling(name)} {option.metavar or ''}".strip())))
-                yield "| `{}` | {} |\n".format(usage.replace("|", r"\|"), help_text(name))
+        for name in names:
+            option = OPTIONS[name]
+            usage = ", ".join(filter(None, (option.short, f"{spelling(name)} {option.metavar or ''}".strip())))
+            yield "| `{}` | {} |\n".format(usage.replace("|", r"\|"), help_text(name))
 
 
 def findings():

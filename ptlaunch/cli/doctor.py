@@ -36,6 +36,10 @@ _SUMMARY = (
     "Checks this node, and any stuck job on it, even one that plain torchrun or python started. "
     "With --job, as the command of every node, forms the job and measures a real all-reduce."
 )
+_LISTED = (
+    *("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "rdzv_endpoint", "join_timeout"),
+    *("health_check", "health_check_timeout", "gpu_timeout"),
+)
 
 
 def main(args: Sequence[str], console: Console) -> int:
@@ -43,7 +47,8 @@ def main(args: Sequence[str], console: Console) -> int:
         click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."),
         click.Option(["--job"], is_flag=True, help="Check the whole job."),
     )
-    options, argv, others = parsing.parse(parsing.job_command("doctor", _SUMMARY, *extra), args, "ptlaunch doctor")
+    command = parsing.job_command("doctor", _SUMMARY, *extra, listed=_LISTED)
+    options, argv, others = parsing.parse(command, args, "ptlaunch doctor")
     if others["job"]:
         return _check_job(options, console, others["as_json"])
     checks = asyncio.run(_check_node(parsing.absorb(options, argv)[0], console))

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import click
 
 from ptlaunch.diagnosis import signatures
 from ptlaunch.diagnosis.catalogue import PAGES
-from ptlaunch.explain import logs
+from ptlaunch.explain import exit_codes, logs
 from ptlaunch.explain.history import reader as history
 from ptlaunch.explain.history import words
 from ptlaunch.explain.history.account import Account, accounts
@@ -30,10 +31,10 @@ _COMMAND = click.Command(
     params=[
         click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."),
         click.Option(["--html", "page"], metavar="PAGE.html", help="Draw reports or events as one page."),
-        click.Argument(["subjects"], nargs=-1, metavar="CODE | FILE..."),
+        click.Argument(["subjects"], nargs=-1, metavar="FINDING | EXIT_CODE | FILE..."),
     ],
     help=(
-        "Shows a finding's page, or finds the cause in the logs, reports or events of one job "
+        "Explains a finding or an exit code, or finds the cause in the logs, reports or events of one job "
         "(- is standard input). Exits 1 if they show no cause."
     ),
 )
@@ -50,14 +51,32 @@ def main(args: Sequence[str], console: Console) -> int:
         print(_COMMAND.help, "", *textwrap.wrap("Codes: " + ", ".join(PAGES), 100, break_on_hyphens=False), sep="\n")
         return exits.OK
     code = subjects[0].lower().removeprefix("error[").removeprefix("warning[").rstrip("]:").replace("_", "-")
-    if len(subjects) == 1 and code in PAGES and not os.path.isfile(subjects[0]):
-        page = PAGES[code]
-        paragraphs = (code, page.meaning, f"What to do: {page.remedy}", f"Exit code: {page.exit_code}.")
-        text = "\n\n".join(textwrap.fill(paragraph, 100, break_on_hyphens=False) for paragraph in paragraphs) + "\n"
-        sys.stdout.write(documents.dumps(**vars(page)) if params["as_json"] else text)
-        return exits.OK
-
+    if len(subjects) > 1 or os.path.isfile(subjects[0]):
+        return _find_cause(subjects, params["as_json"])
+    if page := PAGES.get(code):
+        paragraphs = [code, page.meaning, f"What to do: {page.remedy}", f"Exit code: {page.exit_code}."]
+        return _show(page, paragraphs, params["as_json"])
+    if re.fullmatch(r"-?[0-9]{1,9}", code):
+        return _explain_exit_code(int(code), params["as_json"])
     return _find_cause(subjects, params["as_json"])
+
+
+def _explain_exit_code(code: int, as_json: bool) -> int:
+    if not 0 <= code <= exit_codes.LARGEST:
+        raise bad_setting(f"{code} is no exit code", f"give a number from 0 to {exit_codes.LARGEST}", exits.USAGE)
+    page = exit_codes.page(code)
+    paragraphs = [f"Exit code {code}", page.meaning]
+    if page.findings:
+        paragraphs.append(
+            f"The end of the job's log names the cause. See `ptlaunch explain` of: {', '.join(page.findings)}."
+        )
+    return _show(page, paragraphs, as_json)
+
+
+def _show(page: object, paragraphs: Sequence[str], as_json: bool) -> int:
+    text = "\n\n".join(textwrap.fill(paragraph, 100, break_on_hyphens=False) for paragraph in paragraphs) + "\n"
+    sys.stdout.write(documents.dumps(**vars(page)) if as_json else text)
+    return exits.OK
 
 
 def _draw(page: str, paths: Sequence[str], console: Console) -> int:
@@ -135,7 +154,7 @@ def _hint_for(path: str) -> str:
         return f"name the logs in it, as in `ptlaunch explain {os.path.join(path, '*.log')}`"
     if close := difflib.get_close_matches(path, PAGES, 1):
         return f"did you mean {close[0]}?"
-    return "give a finding's code, or log files; `ptlaunch explain` lists the codes"
+    return "give a finding's code, an exit code, or log files; `ptlaunch explain` lists the codes"
 
 
 def _summary(runs: Sequence[Account], caveats: Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """The command line of `run`, `plan` and `doctor`, made from the declared options."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import click
 
 from ptlaunch.model import exits
 from ptlaunch.model.finding import bad_setting
-from ptlaunch.model.settings import BETWEEN_REPEATS, OPTIONS, Settings, spelling
+from ptlaunch.model.settings import BETWEEN_REPEATS, GROUPS, OPTIONS, Settings, spelling
 from ptlaunch.plan.command import inner_launcher
 
 _TORCHRUN_NAMES = [spelling(name)[2:] for name, option in OPTIONS.items() if option.owner != "ptlaunch"]
@@ -28,7 +28,22 @@ def help_text(name: str) -> str:
     return OPTIONS[name].help + (f" Default: {shown}." if default or type(default) is int else "")
 
 
-def job_command(name: str, summary: str, *extra: click.Option) -> click.Command:
+class _GroupedCommand(click.Command):
+    """Its help lists the options in groups. It accepts all of them, but lists only those in `listed`."""
+
+    listed: Collection[str] = OPTIONS
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        records = {str(option.name): record for option in options if (record := option.get_help_record(ctx))}
+        own = [name for name in records if name not in OPTIONS]
+        for title, names in {"Options": own, **GROUPS}.items():
+            if rows := [records[name] for name in names if name in own or name in self.listed]:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+
+def job_command(name: str, summary: str, *extra: click.Option, listed: Collection[str] = OPTIONS) -> click.Command:
     declared = [
         click.Option(
             [spelling(key), *filter(None, [option.short])],
@@ -47,7 +62,9 @@ def job_command(name: str, summary: str, *extra: click.Option) -> click.Command:
         "max_content_width": 120,
     }
     command = click.Argument(["command"], nargs=-1, type=click.UNPROCESSED, metavar="[--] COMMAND...")
-    return click.Command(name, context_settings=context, params=[*extra, *declared, command], help=summary)
+    result = _GroupedCommand(name, context_settings=context, params=[*extra, *declared, command], help=summary)
+    result.listed = listed
+    return result
 
 
 def parse(command: click.Command, args: Sequence[str], prog: str) -> tuple[dict[str, str], list[str], dict[str, Any]]:

@@ -16,12 +16,19 @@ from ptlaunch.report import documents, tables
 from ptlaunch.report.console import Console
 from ptlaunch.supervisor import STAND_IN
 
+_SUMMARY = (
+    "Shows what would run, how often, and where each value came from. Uses no network. "
+    "It takes every option of `ptlaunch --help`; these are the ones that change the plan most."
+)
+_LISTED = (
+    *("nproc_per_node", "per_node", "per_worker", "module", "nnodes", "node_rank", "master_addr", "master_port"),
+    *("standalone", "rdzv_endpoint", "no_roll_call", "exec"),
+)
+
 
 def main(args: Sequence[str], console: Console) -> int:
     as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print JSON.")
-    command = parsing.job_command(
-        "plan", "Shows what would run and where each value came from. Uses no network.", as_json
-    )
+    command = parsing.job_command("plan", _SUMMARY, as_json, listed=_LISTED)
     options, argv, others = parsing.parse(command, args, "ptlaunch plan")
     if argv and not options and planning.is_only_tools(argv, os.environ, console):
         row = documents.decision(decision.ONLY_TOOLS)

@@ -41,7 +41,7 @@ Other commands, each with its own --help:
   ptlaunch doctor    check this node, or with --job the whole job
   ptlaunch status    the nodes and ranks of the running job
   ptlaunch stacks    their stacks
-  ptlaunch explain   a finding's page, or the cause found in logs
+  ptlaunch explain   a finding or an exit code, or the cause found in logs
 
 Each option can also be set as PTLAUNCH_<OPTION> or PET_<OPTION>, and spelt with underscores.
 """

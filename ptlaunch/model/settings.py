@@ -213,6 +213,28 @@ class Settings:
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
 
+GROUPS = {
+    "Everyday options": (
+        *("nproc_per_node", "max_restarts", "hang_timeout", "shutdown_timeout"),
+        *("per_node", "per_worker", "module", "warm"),
+    ),
+    "Nodes, where the scheduler does not say": (
+        *("nnodes", "node_rank", "master_addr", "master_port", "standalone", "rdzv_backend", "rdzv_endpoint"),
+        *("rdzv_id", "rdzv_conf", "local_addr", "store_port", "join_timeout"),
+    ),
+    "Logs and monitoring": (
+        *("log_dir", "tee", "redirects", "local_ranks_filter", "report", "events", "metrics_port"),
+        *("stall_report", "slow_report", "termination_log"),
+    ),
+    "Health checks": ("health_check", "health_check_timeout", "gpu_timeout"),
+    "Restarts and signals": (
+        *("survive_eviction", "node_timeout", "rejoin_delay", "preload", "signals_to_handle", "exit_codes"),
+    ),
+    "Turning parts off": ("no_probe", "no_network_check", "no_template", "no_roll_call", "exec"),
+}
+"""The sections of --help and of the reference page, most used first. The last has every option that is in no other."""
+GROUPS["torchrun's other options"] = tuple(x for x in OPTIONS if not any(x in names for names in GROUPS.values()))
+
 
 def spelling(name: str) -> str:
     return "--" + name.replace("_", "-")

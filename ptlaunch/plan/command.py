@@ -90,6 +90,8 @@ def check(command: Command, files: Files, hostname: str) -> Outcome | None:
             message, code = f"{shown} was not found" + ("" if "/" in shown else " on PATH"), exits.NOT_FOUND
             if shown != program:
                 hint = "no shell reads the command: put `env` before an assignment, and `bash -c` before a quoted line"
+            elif program == "help":
+                hint = "`ptlaunch --help` lists the commands and options"
             elif close := difflib.get_close_matches(program, COMMANDS, 1, 0.8):
                 hint = f"did you mean `ptlaunch {close[0]}`?"
     elif script is not None and not files.exists(script):
