@@ -32,6 +32,7 @@ def run(start, script, request):
 def test_exit_handlers_run_and_files_are_flushed(start, script, tmp_path, mode):
     body = """
         import atexit, ctypes
+        gc.unfreeze()  # Python never finalizes what the prelude has frozen
         log = open("log", "w"); log.write("step 1\\n")
         atexit.register(log.write, "at exit\\n")
         sys.stdout = open(1, "w"); print("from Python", end=" "); ctypes.CDLL(None).printf(b"from C")
