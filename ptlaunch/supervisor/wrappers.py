@@ -1,13 +1,10 @@
-"""Signals for a rank whose command is a shell script around Python. A shell does not pass them on."""
+"""Finds the Python under a shell wrapper, and the shells above it. A shell does not pass signals on."""
 
 import contextlib
 import os
-import signal
 from collections.abc import Sequence
 
 import psutil
-
-from ptlaunch.supervisor.children import send_signal
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
 
@@ -41,34 +38,12 @@ def shells_above(pids: Sequence[int], worker: int) -> list[int]:
     for pid in pids:
         with contextlib.suppress(psutil.Error):
             parents = psutil.Process(pid).parents()
-            if worker in (line := [parent.pid for parent in parents]):
-                found += [parent.pid for parent in parents[: line.index(worker) + 1] if _is_shell(parent)]
+            if worker in (ids := [parent.pid for parent in parents]):
+                found += [parent.pid for parent in parents[: ids.index(worker) + 1] if _is_shell(parent)]
     return list(dict.fromkeys(found))
 
 
-class Hold:
-    """Keeps the shells stopped while the script answers a signal, and gives it to them when the script has ended.
-
-    Signalled at once, a shell would run its clean-up under a script that is still saving, or pass the signal on a
-    second time. Never signalled, it would go on to its next line as if the training had finished.
-    """
-
-    def __init__(self, scripts: Sequence[int], worker: int, number: int) -> None:
-        self._scripts = scripts
-        self._number = number
-        self._shells = shells_above(scripts, worker)
-        for shell in self._shells:
-            send_signal(shell, signal.SIGSTOP)
-
-    def release_if_done(self) -> None:
-        if self._shells and all(map(_has_ended, self._scripts)):
-            shells, self._shells = self._shells, []
-            for number in (self._number, signal.SIGCONT):
-                for shell in shells:
-                    send_signal(shell, number)
-
-
-def _has_ended(pid: int) -> bool:
+def has_ended(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.Error:

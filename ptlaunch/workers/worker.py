@@ -13,6 +13,7 @@ from ptlaunch.model.ranks import RankView
 from ptlaunch.model.readings import Update
 from ptlaunch.supervisor import wrappers
 from ptlaunch.supervisor.children import send_signal
+from ptlaunch.supervisor.hold import Hold
 from ptlaunch.supervisor.nonblocking import within
 from ptlaunch.supervisor.standin_socket import StandIn
 from ptlaunch.workers.interpreter import Interpreter
@@ -48,7 +49,9 @@ class Worker(Rank):
         self.has_joined = False
         """The worker's main Python process has been in a world."""
         self._owed_signal: int | None = None
-        self._hold: wrappers.Hold | None = None
+        self._hold: Hold | None = None
+        self._signalled_scripts: list[int] = []
+        self._owed_to_shells: dict[int, int] = {}
         self._heard_out = asyncio.Event()
         self._speaker_left_at = 0.0
         self._interpreters: list[Interpreter] = []
@@ -156,10 +159,15 @@ class Worker(Rank):
         A rank that is already exiting is spared, since its own status may be the cause.
         """
         if self._hold:
-            self._hold.release_if_done()
+            if self._owed_to_shells and all(map(wrappers.has_ended, self._signalled_scripts)):
+                self._hold.release(self._owed_to_shells)
+                self._owed_to_shells = {}
         elif self._owed_signal and self.alive and self.pid and not self.leaving:
-            targets = self._targets()
-            self._hold = wrappers.Hold(targets, self.pid, self._owed_signal)
+            targets = self._signalled_scripts = self._targets()
+            shells = wrappers.shells_above(targets, self.pid)
+            self._owed_to_shells = dict.fromkeys(shells, self._owed_signal)
+            self._hold = Hold([*targets, *shells])
+            self._hold.add(shells)
             self.note_signal()
             for pid in targets:
                 send_signal(pid, self._owed_signal)

@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from tests.lab.processes import until
+
 SAVES = """
 def save(*_): say("signalled"); wait_for("finish"); say("saved"); sys.exit(0)
 signal.signal(signal.SIGTERM, save); say("up"); time.sleep(600)
@@ -30,6 +32,35 @@ def test_the_script_saves_and_then_the_wrapper_stops_too(start, script, touch, s
     touch("finish")
     job.fails(143, "terminated")
     assert job.out == "up\nsignalled\nsaved\n" + last
+
+
+TALKS_AS_IT_SAVES = """
+def save(*_):
+    for line in range(3000): say(line, "." * 80)
+    touch("saved"); sys.exit(0)
+signal.signal(signal.SIGTERM, save); touch("up"); time.sleep(600)
+"""
+READS_LINES = "trap : TERM; while read line; do echo $line; done"
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "lines"),
+    [
+        ('trap : TERM; out=$(python job.py); echo "$out"', 3000),
+        ("out=$(python job.py | cat); echo published", 0),
+        (f"{READS_LINES} < <(python job.py)", 3000),
+        (f"{READS_LINES} < <(torchrun --standalone job.py)", 3000),
+        ("python -c \"import subprocess; subprocess.check_output(['torchrun', 'job.py'])\"; echo published", 0),
+    ],
+    ids=["substitution", "no-trap", "read-loop", "of-torchrun", "python-reads"],
+)
+def test_a_wrapper_that_reads_the_scripts_output_does_not_block_its_save(start, script, tmp_path, wrapper, lines):
+    script(TALKS_AS_IT_SAVES)
+    job = start("ptlaunch", "--", "bash", "-c", wrapper)
+    until((tmp_path / "up").exists)
+    job.signal(signal.SIGTERM)
+    job.fails(143, "terminated")
+    assert (tmp_path / "saved").exists() and len(job.out.splitlines()) == lines
 
 
 @pytest.mark.parametrize(("trap", "answer"), [("USR1", "^trapped"), ("EXIT", "SIGUSR1 was not passed to rank 0")])

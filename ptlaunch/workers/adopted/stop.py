@@ -8,6 +8,7 @@ import signal
 from ptlaunch.host import processes
 from ptlaunch.probe.parking import PARK_SIGNAL
 from ptlaunch.supervisor.children import send_signal
+from ptlaunch.supervisor.hold import Hold
 from ptlaunch.workers.adopted.adoption import Adoption
 
 
@@ -20,7 +21,7 @@ class AdoptedStop:
         above = (pid for rank in self._ranks for pid in _above(rank.pid, adoption.worker.pid))
         self._starters = [pid for pid in dict.fromkeys(above) if pid not in pids]
         self._torchruns = {rank.python.parent for rank in self._ranks if rank.python.hello.of_torchrun}
-        self._held: set[int] = set()
+        self._hold = Hold([*pids, *self._starters])
 
     @property
     def is_the_scripts_affair(self) -> bool:
@@ -34,7 +35,7 @@ class AdoptedStop:
             if pid in self._torchruns:
                 self._park(pid)
             else:
-                self._hold([pid])
+                self._hold.add([pid])
         self._adoption.worker.note_signal()
         for rank in self._ranks:
             if not rank.leaving:  # it keeps its own exit status, which may be the cause
@@ -46,7 +47,7 @@ class AdoptedStop:
         if not any(rank.alive for rank in self._ranks):
             self._release()
         elif any(rank.status for rank in self._ranks):
-            self._hold(self._starters)
+            self._hold.add(self._starters)
 
     def _park(self, torchrun: int) -> None:
         """Holds a torchrun's main thread only, since it hosts the store.
@@ -55,22 +56,17 @@ class AdoptedStop:
         """
         python = self._adoption.interpreter(torchrun)
         if PARK_SIGNAL and python and python.hello.launcher and processes.catches(torchrun, PARK_SIGNAL):
-            self._held.add(torchrun)
+            self._hold.held.add(torchrun)
             send_signal(torchrun, PARK_SIGNAL)
-
-    def _hold(self, pids: list[int]) -> None:
-        for pid in set(pids) - self._held:
-            self._held.add(pid)
-            send_signal(pid, signal.SIGSTOP)
 
     def _release(self) -> None:
         starters, self._starters = self._starters, []
-        for pid in reversed(starters):
-            # On any gentler signal a launcher prints a traceback, but with --tee it still has lines to copy.
-            has_nothing_left = self._is_a_launcher(pid) and not processes.log_positions(pid)
-            send_signal(pid, signal.SIGKILL if has_nothing_left else self._number)
-        for pid in starters:
-            send_signal(pid, signal.SIGCONT)
+        self._hold.release({pid: self._last_signal_for(pid) for pid in reversed(starters)})
+
+    def _last_signal_for(self, pid: int) -> int:
+        """A launcher whose ranks have ended is killed, since on any gentler signal it prints a traceback."""
+        has_lines_to_copy = bool(processes.log_positions(pid))  # as with --tee
+        return signal.SIGKILL if self._is_a_launcher(pid) and not has_lines_to_copy else self._number
 
     def _is_a_launcher(self, pid: int) -> bool:
         python = self._adoption.interpreter(pid)
@@ -79,5 +75,5 @@ class AdoptedStop:
 
 def _above(pid: int, command: int) -> list[int]:
     """The processes between it and the command, the command included, innermost first."""
-    line = processes.ancestors_of(pid)
-    return line[: line.index(command) + 1] if command in line else []
+    ancestors = processes.ancestors_of(pid)
+    return ancestors[: ancestors.index(command) + 1] if command in ancestors else []
