@@ -25,7 +25,27 @@ def verdict(failures: Sequence[Failure], ranks: Sequence[RankView]) -> Outcome:
         first = of_the_network or first
     if not (cause := first.outcome.cause):
         return first.outcome
+    if _gave_no_reason(first) and (silent := list(filter(_gave_no_reason, failures)))[1:]:
+        return replace(first.outcome, cause=_cannot_tell(silent))
     return replace(first.outcome, cause=_with_the_others(cause, [f for f in failures if f is not first]))
+
+
+def _gave_no_reason(failure: Failure) -> bool:
+    cause = failure.outcome.cause
+    is_an_exit = cause is not None and cause.code == "worker-exit" and cause.rank is not None
+    return is_an_exit and failure.weight == "maybe" and not (cause and cause.evidence)
+
+
+def _cannot_tell(failures: Sequence[Failure]) -> Finding:
+    """A script that catches every exception exits in the same way for its own fault and for a lost peer."""
+    causes = [failure.outcome.cause for failure in failures if failure.outcome.cause]
+    ranks = phrases.numbered("rank", [cause.rank or 0 for cause in causes])
+    return Finding(
+        "worker-exit",
+        f"{ranks} exited with an error and gave no reason, so ptlaunch cannot tell which failed first",
+        "read what they printed; if the script catches exceptions, have it print the traceback to standard error",
+        (f"the first to be heard of: {causes[0].message}",),
+    )
 
 
 def _is_of_the_network(failure: Failure) -> bool:
