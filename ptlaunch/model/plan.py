@@ -98,8 +98,10 @@ class Scan:
     """The world size that its Lightning Trainer insists on."""
     is_only_tools: bool = False
     """It has nothing but programs such as `sleep` and `jupyter`."""
-    may_never_ask: bool = False
-    """Its text does not show that it asks for its rank, and the probe would see it if it did."""
+    shows_rank: bool = False
+    """Its text shows that it will ask for its rank."""
+    blind_spot: str | None = None
+    """Why neither the scan nor the probe might see it ask, in words that follow "since"."""
     has_python: bool = False
     needs_rank: bool = False
     """It would fail without RANK and WORLD_SIZE."""
@@ -132,6 +134,8 @@ class Decision:
     runs_per_node: bool = False
     is_an_order: bool = False
     """The user has said how, so nothing that the command does can contradict it."""
+    is_for_want_of_knowledge: bool = False
+    """It might have run once, if the probe could have watched it."""
 
     @property
     def runs(self) -> str:

@@ -37,7 +37,10 @@ class Frame:
 
     @property
     def is_users(self) -> bool:
-        return not any(part in self.file for part in ("-packages/", "/lib/python", "<frozen", "/ptlaunch/warm/"))
+        return not any(
+            part in self.file
+            for part in ("-packages/", "/lib/python", "<frozen", "/ptlaunch/warm/", "/ptlaunch/probe/")
+        )
 
     def __str__(self) -> str:
         return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"

@@ -62,6 +62,8 @@ def build(
         notes.append(f"the command {decided.reason.removeprefix('it ')}, so it runs once per node")
     elif decided.rule is Rule.UNTIL_IT_ASKS:
         notes.append("one worker starts, and the others follow if it asks for its rank (--per-worker starts all)")
+    elif decided.is_for_want_of_knowledge:
+        notes.append(f"the command runs for each GPU: {decided.reason} (--per-node runs it once)")
     if topology.task and settings.numa_binding in tasks.SHARED_BINDINGS:
         notes.append(f"using --numa-binding=node, since {settings.numa_binding} would give every task the same cores")
 

@@ -14,15 +14,18 @@ def decide(
     if told := _as_told(settings, topology, is_torchrun):
         return told
     has_roll_call = not launching.keeps_rendezvous(settings, topology)
-    if launcher := scan.launcher or _lightning_if_it_must_spawn(scan, nproc, topology):
+    if launcher := scan.launcher or _lightning_if_it_must_spawn(scan, nproc, topology, settings):
         if not has_roll_call and topology.node_rank is None:
             return Decision(Rule.AS_TOLD, "torchrun's own rendezvous gives out the ranks")
         return Decision(Rule.STARTS_RANKS, f"it starts its own ranks with {launcher}", runs_per_node=True)
     has_no_count = settings.nproc_per_node is None and nproc != 1
     can_be_held = has_roll_call and not (settings.no_probe or settings.virtual_local_rank)
-    if is_entrypoint and has_no_count and scan.may_never_ask and can_be_held:
+    if is_entrypoint and has_no_count and can_be_held and not scan.shows_rank:
+        if scan.blind_spot:
+            reason = f"ptlaunch cannot tell whether it asks for its rank, since {scan.blind_spot}"
+            return Decision(Rule.ANYTHING_ELSE, reason, is_for_want_of_knowledge=True)
         return Decision(Rule.UNTIL_IT_ASKS, "no count is given, and its text does not show that it needs a rank")
-    return Decision(Rule.ANYTHING_ELSE, "no other line applies")
+    return Decision(Rule.ANYTHING_ELSE, "no launcher was found in it")
 
 
 def _as_told(settings: Settings, topology: Topology, is_torchrun: bool) -> Decision | None:
@@ -35,8 +38,10 @@ def _as_told(settings: Settings, topology: Topology, is_torchrun: bool) -> Decis
     return Decision(Rule.AS_TOLD, "the scheduler starts one task per worker") if topology.task else None
 
 
-def _lightning_if_it_must_spawn(scan: Scan, nproc: int | str, topology: Topology) -> str | None:
-    """Under torchrun it refuses a world of any other size than its own."""
+def _lightning_if_it_must_spawn(scan: Scan, nproc: int | str, topology: Topology, settings: Settings) -> str | None:
+    """Under torchrun it refuses a world of any other size than its own, or with one device trains in each worker."""
     if not (scan.lightning_ranks and isinstance(nproc, int)) or topology.resizable:
+        return None
+    if scan.lightning_ranks == 1 and (settings.nproc_per_node or topology.nnodes_max > 1):
         return None
     return None if scan.lightning_ranks == nproc * topology.nnodes_max else LIGHTNING

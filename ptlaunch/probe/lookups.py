@@ -6,6 +6,7 @@ The object, its class and its methods stay Python's own.
 
 from __future__ import annotations
 
+import opcode
 import operator
 import os
 import sys
@@ -16,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 _SCANS = ("__iter__", "copy", "popitem")
 """The methods through which `os.environ` reads every variable."""
+_COPIES = ("DICT_", "BUILD_MAP_UNPACK", "CALL", "PRECALL")
+"""The instructions with which `{**os.environ}` and `dict(os.environ)` do so."""
 _ABSENT = b"="
 """No variable can have this name."""
 
@@ -59,7 +62,7 @@ class Lookups:
             self._watchers[name] = []
         if method.f_code.co_name != "__getitem__" or caller is None or get_ident() in self._busy_threads:
             return False
-        if caller.f_code.co_name in _SCANS and caller.f_globals.get("__name__") in ("os", "collections.abc"):
+        if _reads_every_variable(caller):
             return False
         self._busy_threads.add(get_ident())
         try:
@@ -69,3 +72,10 @@ class Lookups:
         finally:
             self._busy_threads.discard(get_ident())
         return any(answers)
+
+
+def _reads_every_variable(caller: FrameType) -> bool:
+    code = caller.f_code
+    if code.co_name in _SCANS and caller.f_globals.get("__name__") in ("os", "collections.abc"):
+        return True
+    return opcode.opname[code.co_code[caller.f_lasti]].startswith(_COPIES)

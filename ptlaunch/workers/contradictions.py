@@ -81,6 +81,8 @@ class Contradictions:
     async def _consider_per_node(self, worker: Worker, step: Step) -> None:
         call, nproc = step.joining, self._plan.nproc
         planned = self._assignment.nnodes * (nproc if isinstance(nproc, int) else 1)
+        if self._plan.scan.lightning_ranks == 1 and not self._plan.scan.launcher:
+            planned = 1
         is_lone = (
             call is not None and step.spawn_index is None and contradictions.is_lone(call, self._assignment, planned)
         )

@@ -66,7 +66,7 @@ class RanksHere:
     def _has_trained_alone(self) -> bool:
         plan = self._services.plan
         has_launched = bool(self.adopted) or self.contradictions.has_seen_a_launcher
-        is_by_its_text = plan.decision.rule is Rule.STARTS_RANKS
+        is_by_its_text = plan.decision.rule is Rule.STARTS_RANKS and plan.scan.launcher is not None
         return is_by_its_text and plan.nproc != 1 and not has_launched and self._workers[0].has_trained
 
     def _may_be_a_rank(self, python: Interpreter) -> bool:
@@ -115,8 +115,11 @@ class RanksHere:
     async def consider(self, worker: Worker, step: Step) -> None:
         if step.asks_for_its_rank:
             self._start_the_others("the first has asked for its rank")
-        else:
-            await self.contradictions.consider(worker, step)
+            return
+        call = step.joining
+        if call and call.port == worker.view().store_port and (call.world_size or 1) > 1 and step.spawn_index is None:
+            self._start_the_others("the first joins a world of several ranks")
+        await self.contradictions.consider(worker, step)
 
     def connected(self, worker: Worker, python: Interpreter) -> None:
         worker.connected(python)

@@ -195,7 +195,8 @@ def succeeded(job):
 
 @pytest.mark.parametrize("command", [["python", "job.py"], ["sh", "-c", "mkdir out && python job.py"]], ids=str)
 def test_a_program_that_never_asks_for_its_rank_runs_once(on_two_gpus, script, command):
-    script("import tqdm; os.environ.copy(); os.mkdir('prepared'); say('once')", WITH_TORCH)
+    copies = "os.environ.copy(), dict(os.environ), {**os.environ}, dict(**os.environ), {}.update(os.environ)"
+    script(f"{copies}; os.mkdir('prepared'); say('once')", WITH_TORCH)
     job = succeeded(on_two_gpus(*command))
     assert job.out == "once\n" and "never asked for its rank" in job.err
 
@@ -208,6 +209,11 @@ def test_one_that_asks_out_of_sight_gets_every_gpu(on_two_gpus, script, asks):
     assert said(job) == WORLD_OF_TWO and "the first has asked for its rank" in job.err
 
 
+def test_one_that_takes_its_rank_from_a_copy_out_of_sight_gets_every_gpu_when_it_joins(on_two_gpus, script):
+    body = "run(*(int(dict(os.environ)[name]) for name in ['RANK', 'WORLD_SIZE', 'MASTER_PORT']))"
+    assert said(succeeded(on_two_gpus("python", script(body, WITH_TORCH + RUN)))) == WORLD_OF_TWO
+
+
 def test_one_that_spawns_its_own_ranks_out_of_sight_runs_as_under_python(solo, gpus, script):
     path = script(HIDDEN["own-port"], WITH_TORCH + RUN)
     assert said(succeeded(solo(ENTRYPOINT, "python", path, **gpus(2).variables))) == WORLD_OF_TWO
@@ -216,7 +222,7 @@ def test_one_that_spawns_its_own_ranks_out_of_sight_runs_as_under_python(solo, g
 @pytest.mark.parametrize("then", ["", "; touch(rank); wait_for('1')"], ids=["ends", "waits-for-its-peer"])
 def test_a_python_that_loads_no_probe_gets_every_gpu(on_two_gpus, script, then):
     script('#!/bin/sh\nexec python -E "$@"', "", "own/python")
-    prelude = scripts.PLAIN.replace('os.environ["', 'dict(os.environ)["')
+    prelude = scripts.PLAIN.replace('os.environ["', 'os.environ["" + "')
     job = succeeded(on_two_gpus("own/python", script(f"rank = str(rank); say(rank){then}", prelude)))
     assert said(job) == ["0", "1"] and "has no probe" in job.err
 

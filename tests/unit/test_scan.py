@@ -110,6 +110,26 @@ def test_a_script_with_none_or_that_is_a_worker(text):
     assert of_script(text).launcher is None
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '. "$(dirname "$0")/common.sh"',
+        'HERE="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"; source "$HERE/common.sh"',
+        'ROOT=$(realpath "$(dirname "$0")/.."); bash "$ROOT/scripts/common.sh"',
+        'cd "$(dirname "$0")"; ./common.sh',
+        'cd "${0%/*}/more"; bash go.sh',
+    ],
+)
+def test_a_script_that_is_named_by_a_computed_path(text):
+    files = {"scripts/run.sh": text, "scripts/common.sh": "torchrun x.py", "scripts/more/go.sh": "torchrun x.py"}
+    assert scan_of("bash scripts/run.sh", files).launcher == "torchrun"
+
+
+def test_a_command_that_cannot_be_watched_is_told_why_it_runs_for_each_gpu():
+    plan = make_plan({ENTRYPOINT_VARIABLE: "1"}, scan=scan_of("make prep"), gpus=Gpus(visible=4))
+    assert any("it runs make, which is not Python (--per-node runs it once)" in note for note in plan.notes)
+
+
 def test_the_environment_and_the_arguments_decide():
     assert of_script("${LAUNCHER:-torchrun} x.py", LAUNCHER="python").launcher is None
     assert of_script('echo up; exec "$@"', "torchrun x.py").launcher == "torchrun"
@@ -289,6 +309,12 @@ def test_a_torchrun_that_keeps_to_its_node_loses_its_place_in_the_job(args, othe
         ("python x.py", "import torch", {}, Rule.UNTIL_IT_ASKS),
         ("sh -c 'mkdir out && python x.py'", "import os; os.system('tar xf a')", {}, Rule.UNTIL_IT_ASKS),
         ("sh -c 'PYTHONPATH=.:$PYTHONPATH python x.py'", "", {}, Rule.UNTIL_IT_ASKS),
+        ("python x.py", "import subprocess; subprocess.run(['ffmpeg', name])", {}, Rule.UNTIL_IT_ASKS),
+        ("sh -c 'python - <<E\nimport x\nE'", "", {}, Rule.UNTIL_IT_ASKS),
+        ("python x.py", "import lightning; lightning.Trainer(devices=1)", {}, Rule.STARTS_RANKS),
+        ("python x.py", "import lightning; lightning.Trainer(devices=1)", {"nproc_per_node": "2"}, Rule.ANYTHING_ELSE),
+        ("python x.py", "import os; env = dict(os.environ); env.get('RANK')", {}, Rule.ANYTHING_ELSE),
+        ("sh -c 'python -I - <<E\nimport x\nE'", "", {}, Rule.ANYTHING_ELSE),
         ("python x.py", "", {"nproc_per_node": "2"}, Rule.ANYTHING_ELSE),
         ("python x.py", "", {"per_worker": "1"}, Rule.AS_TOLD),
         ("python x.py", "", {"no_probe": "1"}, Rule.ANYTHING_ELSE),

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ptlaunch.model import phrases
 from ptlaunch.model.plan import Scan
 from ptlaunch.plan.command import is_python, of_python
 from ptlaunch.plan.scan import programs, python_script, shell_syntax
@@ -16,6 +17,7 @@ from ptlaunch.probe import variables as probes_variables
 LARGEST_SCRIPT = 2**19
 _DEEPEST = 8
 _MOST_COMMANDS = 5000
+_MOST_FOLDERS = 32
 _ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
 _DECLARATIONS = ("export", "local", "declare", "readonly")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
@@ -26,6 +28,9 @@ _READS_NODES_RANK = re.compile(r"\$\{?(?:RANK|WORLD_SIZE)\b(:?[-=+])?")
 _NAMES_A_RANK = re.compile(rf"\b(?:{'|'.join(probes_variables.OF_A_RANK)})\b")
 _KEEPS_THE_PROBE_OUT = re.compile(r"-[a-zA-Z]*[IES]")
 _GIVES_THE_SIZE = re.compile(r"(?:^| )--(?:nnodes?|num[-_](?:machines|nodes))[= ](?!1(?::1)?(?: |$))")
+_TOO_LONG = "it is too long to read"
+_IGNORES_THE_PATH = "Python's -I, -E and -S keep the probe out"
+_REPLACES_THE_PATH = "it replaces PYTHONPATH, through which the probe is loaded"
 
 Read = Callable[[str], bytes | None]
 """The bytes of a script, by its path or its name on PATH; None if it cannot be read or is over `LARGEST_SCRIPT`."""
@@ -41,6 +46,8 @@ class _Place:
     """That script, or one that runs it, reads LOCAL_RANK."""
     is_on_a_branch: bool = False
     is_fed: bool = False
+    folder: str = "."
+    """That of the shell script that names it."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +69,15 @@ class _Scanner:
         self._variables = Variables(environ)
         self._functions: set[str] = set()
         self._folders = ["."]
+        """Those that a relative path may start from, the likeliest last."""
         self._commands = 0
         self._has_own_path = False
         self._launches: list[_Launch] = []
         self._scripts: list[tuple[str, python_script.Script]] = []
         self._has_tools = False
         self._has_python = False
-        self._is_opaque = False
-        """It has a part that neither this scan nor the probe can see into."""
+        self._blind_spots: list[str] = []
+        """Its parts that neither this scan nor the probe can see into."""
         self._names_a_rank = False
         self._needs_rank = False
         self._may_read_rank = False
@@ -81,12 +89,13 @@ class _Scanner:
         scripts = [script for _, script in self._scripts]
         launches = [] if self._is_a_worker_with_a_side_job() else self._launches
         shows_rank = self._names_a_rank or any(script.shows_rank for script in scripts)
-        is_plain = not (self._is_opaque or shows_rank or self._launches)
+        is_plain = not (self._blind_spots or shows_rank or self._launches)
         return Scan(
             launcher=launches[0].launcher if launches else None,
             lightning_ranks=next((script.lightning_ranks for script in scripts if script.lightning_ranks), None),
             is_only_tools=is_plain and self._has_tools and not self._has_python,
-            may_never_ask=is_plain,
+            shows_rank=shows_rank or bool(self._launches),
+            blind_spot=next(iter(self._blind_spots), None),
             has_python=self._has_python,
             needs_rank=self._needs_rank or any(script.needs_rank for script in scripts),
             may_read_rank=self._may_read_rank or any(script.launcher or script.lightning_ranks for script in scripts),
@@ -112,10 +121,10 @@ class _Scanner:
         name = os.path.basename(argv[0])
         self._commands += 1
         if place.depth > _DEEPEST or self._commands > _MOST_COMMANDS:
-            self._is_opaque = True
+            self._blind_spots.append(_TOO_LONG)
         elif inner := programs.without_prefix(argv):
             self._has_own_path |= name not in ("exec", "time", "nohup", "command")
-            self._is_opaque |= programs.may_drop_the_probe(argv[: -len(inner)])
+            self._blind_if(programs.may_drop_the_probe(argv[: -len(inner)]), f"{name} may keep the probe out")
             self.command(inner, place)
         elif name in programs.SHELLS:
             self._shell(argv[1:], place)
@@ -137,18 +146,23 @@ class _Scanner:
             self._launches.append(_Launch(launcher, argv, place.is_on_a_branch))
 
     def _prompt(self, place: _Place) -> None:
-        """For a shell or a Python with no script, which runs whatever it is fed."""
+        """For a shell with no script, which runs whatever it is fed."""
         self._has_tools = True
-        self._is_opaque |= place.is_fed
+        self._blind_if(place.is_fed, "a shell in it reads its commands from standard input")
+
+    def _blind_if(self, holds: bool, blind_spot: str) -> None:
+        if holds:
+            self._blind_spots.append(blind_spot)
 
     def _interpreter(self, argv: Sequence[str], place: _Place) -> None:
         if "/" not in argv[0] and not self._has_own_path:
             self._python = self._python or argv[0]
         command = of_python(argv)
+        self._blind_if(any(map(_KEEPS_THE_PROBE_OUT.match, command.argv[1 : command.target])), _IGNORES_THE_PATH)
         if command.target is None:
-            self._prompt(replace(place, is_fed=place.is_fed or "-" in argv))
+            self._has_tools = True
+            self._has_python |= place.is_fed or "-" in argv
             return
-        self._is_opaque |= any(map(_KEEPS_THE_PROBE_OUT.match, command.argv[1 : command.target]))
         target = command.argv[command.target :]
         is_installed = command.kind == "module" or os.path.isabs(target[0])
         if command.kind == "code":
@@ -171,7 +185,7 @@ class _Scanner:
         inside = replace(place, depth=place.depth + 1, is_in_a_workers_script=is_a_worker, is_fed=False)
         if script.launcher:
             self._launched(script.launcher, [name], inside)
-        self._is_opaque |= script.sets_the_path
+        self._blind_if(script.sets_the_path, _REPLACES_THE_PATH)
         had_own_path, self._has_own_path = self._has_own_path, True
         for command in script.commands:
             if isinstance(command, str):
@@ -194,12 +208,12 @@ class _Scanner:
         first_line = source.partition(b"\n")[0].decode("utf-8-sig", "replace")
         interpreter = re.split(r"[\s/]+", first_line) if first_line.startswith("#!") else []
         if argv[0].endswith(".py") or any(map(is_python, interpreter)):
-            self._is_opaque |= any(_KEEPS_THE_PROBE_OUT.match(word) for word in interpreter if word != "-S")
+            self._blind_if(any(_KEEPS_THE_PROBE_OUT.match(x) for x in interpreter if x != "-S"), _IGNORES_THE_PATH)
             self._python_source(argv[0], source, os.path.dirname(path), place)
         elif argv[0].endswith(".sh") or set(interpreter) & set(programs.SHELLS):
             self._shell_file(argv[0], replace(place, arguments=argv))
         else:
-            self._is_opaque = True
+            self._blind_spots.append(f"it runs {_named(argv[0])}, which is not Python")
 
     def _find(self, name: str) -> tuple[str, bytes] | None:
         """A script's path and text: in a folder that the command may be in, the latest first, or else on PATH."""
@@ -214,15 +228,17 @@ class _Scanner:
 
     def _shell_file(self, name: str, place: _Place) -> None:
         if found := self._find(name):
-            self._text(found[1].decode("utf-8-sig", "replace"), place)
+            folder = os.path.dirname(found[0]) or "."
+            self._folders = [folder, *self._folders[-_MOST_FOLDERS:]]
+            self._text(found[1].decode("utf-8-sig", "replace"), replace(place, folder=folder))
         else:
-            self._is_opaque = True
+            self._blind_spots.append(f"it runs {_named(name)}, which cannot be read")
 
     def _text(self, text: str, place: _Place) -> None:
         try:
             script = shell_syntax.Script(text)
         except (shell_syntax.Unreadable, RecursionError):
-            self._is_opaque = True
+            self._blind_spots.append("it has shell text that cannot be parsed")
             return
         code = _COMMENT.sub("", text)
         defaults = _READS_NODES_RANK.findall(code)
@@ -234,14 +250,14 @@ class _Scanner:
             place, depth=place.depth + 1, is_in_a_workers_script=place.is_in_a_workers_script or reads_local_rank
         )
         self._functions |= script.functions
-        self._is_opaque |= len(script.commands) > _MOST_COMMANDS
+        self._blind_if(len(script.commands) > _MOST_COMMANDS, _TOO_LONG)
         # Assignments go first, since a function may use a variable that is set below it.
         commands = [self._without_assignments(simple, place) for simple in script.commands[:_MOST_COMMANDS]]
         for simple in commands:
             is_on_a_branch = place.is_on_a_branch or simple.is_on_a_branch
             here = replace(place, is_on_a_branch=is_on_a_branch, is_fed=simple.is_fed)
             for argv in self._variables.expand(" ".join(simple.words), place.arguments):
-                self._run(argv, here)
+                self._run(list(map(_without_computed_start, argv)), here)
 
     def _without_assignments(self, simple: Simple, place: _Place) -> Simple:
         words = simple.words
@@ -250,7 +266,7 @@ class _Scanner:
         while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
             name, plus, text = assignment.groups()
             self._has_own_path |= name == "PATH"
-            self._is_opaque |= name == "PYTHONPATH" and not re.search(r"\$\{?PYTHONPATH\b", text)
+            self._blind_if(name == "PYTHONPATH" and not re.search(r"\$\{?PYTHONPATH\b", text), _REPLACES_THE_PATH)
             self._words += (f"{name}={x}" for x in self._variables.assign(name, text, bool(plus), place.arguments))
             words = words[1:]
         return replace(simple, words=words)
@@ -272,10 +288,20 @@ class _Scanner:
                 self._shell_file(name, place)
             case ["cd" | "pushd", *folder]:
                 if folder and UNKNOWN not in folder[0]:
-                    self._folders = [*self._folders[-_DEEPEST:], os.path.join(self._folders[-1], folder[0])]
+                    paths = (os.path.join(start, folder[0]) for start in (place.folder, self._folders[-1]))
+                    self._folders = [*self._folders[-_MOST_FOLDERS:], *paths]
             case ["conda" | "mamba" | "micromamba" | "module", "activate" | "load", *_]:
                 self._has_own_path = True
             case [name, *args] if name in programs.BUILT_INS:
-                self._is_opaque |= name == "unset" and "PYTHONPATH" in args
+                self._blind_if(name == "unset" and "PYTHONPATH" in args, _REPLACES_THE_PATH)
             case _:
                 self.command(argv, place)
+
+
+def _without_computed_start(word: str) -> str:
+    """A path such as `$(dirname "$0")/common.sh` is looked for in the folders that are known, its script's included."""
+    return f".{word[1:]}" if word.startswith(f"{UNKNOWN}/") else word
+
+
+def _named(program: str) -> str:
+    return "a program with a computed name" if UNKNOWN in program else os.path.basename(phrases.program(program))

@@ -26,6 +26,8 @@ _TOOLS = frozenset(
         *("seq", "sed", "awk", "sort", "uniq", "wc", "cut", "tr", "diff", "expr", "jq", "nproc", "stat", "dirname"),
         *("basename", "realpath", "readlink", "mktemp", "rmdir", "sync", "md5sum", "sha256sum", "gzip", "gunzip"),
         *("zip", "unzip", "xz", "zstd", "find", "aws", "gsutil", "s5cmd", "rclone", "azcopy", "lscpu", "getent"),
+        *("ffmpeg", "ffprobe", "sox", "convert", "magick", "openssl", "split", "shuf", "paste", "dd", "base64"),
+        *("7z", "pigz", "bzip2", "lz4", "zcat", "git-lfs", "sha1sum", "scp", "aria2c", "pdftotext", "sqlite3"),
     }
 )
 _RUN_THEIR_ARGUMENTS = ("watch", "tmux", "screen", "supervisord", "jupyter", "find", "awk")
@@ -69,7 +71,7 @@ def is_a_tool(argv: Sequence[str]) -> bool:
     name = os.path.basename(argv[0]) if os.path.isabs(argv[0]) else argv[0]  # `./top` is the user's own
     if name in _RUN_THEIR_ARGUMENTS and "".join(argv[1:2]) not in ("lab", "notebook"):
         return not any(map(_NAMES_CODE.search, argv[1:]))
-    return name in _TOOLS or name.startswith(("jupyter", "tensorboard."))
+    return name in _TOOLS or name in BUILT_INS or name.startswith(("jupyter", "tensorboard."))
 
 
 def may_drop_the_probe(prefix: Sequence[str]) -> bool:

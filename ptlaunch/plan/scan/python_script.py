@@ -97,13 +97,15 @@ class _Reader:
         launcher = next(filter(None, map(self._launcher_in, calls)), None)
         lightning_worlds = {_lightning_world(call) for call in calls if self._is_lightnings(call)}
         needs_rank = environment.required & {"RANK", "WORLD_SIZE"} or (of_torch and not launcher)
+        looked_up = {_key_in(node) for node in ast.walk(self._module)} - own.written  # perhaps in a copy of os.environ
+        names_a_rank = not (own.read | looked_up).isdisjoint(variables.OF_A_RANK)
         return Script(
             launcher=launcher,
             commands=tuple(filter(None, map(self._command_in, calls))),
             lightning_ranks=lightning_worlds.pop() if len(lightning_worlds) == 1 else None,
             joins_a_world=bool(joins),
             reads_local_rank="LOCAL_RANK" in own.read - own.written,
-            shows_rank=bool(own.read.intersection(variables.OF_A_RANK) or joins_as_given or lightning_worlds),
+            shows_rank=bool(names_a_rank or joins_as_given or lightning_worlds),
             needs_rank=bool(needs_rank) and not (environment.tested | environment.written) & {*variables.OF_A_RANK},
             sets_the_path=any(_text(node) == "PYTHONPATH" or _has_keyword(node, "PYTHONPATH") for node in nodes),
         )
@@ -257,8 +259,16 @@ def _imported_paths(module: ast.Module, folder: str) -> Iterator[str]:
 def _lightning_world(call: ast.Call) -> int | None:
     given = {keyword.arg: keyword.value for keyword in call.keywords}
     match given.get("devices"), given.get("num_nodes", ast.Constant(1)):
-        case ast.Constant(value=int(devices)), ast.Constant(value=int(nodes)) if devices > 1 and None not in given:
+        case ast.Constant(value=int(devices)), ast.Constant(value=int(nodes)) if devices > 0 and None not in given:
             return devices * nodes
+    return None
+
+
+def _key_in(node: ast.AST) -> str | None:
+    """The text that `mapping[text]` or `mapping.get(text)` looks up."""
+    match node:
+        case ast.Subscript(slice=key, ctx=ast.Load()) | ast.Call(func=ast.Attribute(attr="get"), args=[key, *_]):
+            return _text(key)
     return None
 
 
