@@ -156,7 +156,7 @@ class Rank(ABC):
         return self.exiting_since is not None
 
     def child_inits(self) -> list[InitCall]:
-        return [replace(call, in_child=True) for child in self.children for call in child.progress.sample.inits]
+        return [replace(call, in_child=True) for child in self.children for call in child.inits]
 
     # Events
 
@@ -193,7 +193,7 @@ class Rank(ABC):
     # Views
 
     def view(self) -> RankView:
-        calls = (*self.sample.inits, *self.child_inits())
+        calls = (*(self._speaker.inits if self._speaker else ()), *self.child_inits())
         inits = tuple(replace(call, resolves=call.addr not in self.unresolvable) for call in calls)
         has_ended_well = self.exiting_since is not None and not self.raised
         return replace(

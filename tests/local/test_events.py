@@ -68,7 +68,7 @@ def test_a_restart_in_the_events_the_report_status_and_the_last_line(start, scri
     assert sum(report["seconds_by_stage"].values()) == pytest.approx(times[-2] - times[1], abs=0.1)
     assert [span["stage"] for span in report["stages"]] == ["waiting", *stages(events_in(events))]
 
-    told = [event for event in events_in(events) if event["event"] not in ("stage", "waiting", "still-waiting")]
+    told = [event for event in events_in(events) if event["event"] not in ("stage", "waiting", "still-waiting", "note")]
     assert [(event["event"], event["attempt"]) for event in told] == [
         ("started", 0),
         ("attempt-started", 0),

@@ -88,7 +88,7 @@ def test_one_failure_costs_one_restart_even_with_workers_that_trap_sigterm(lab, 
         if attempt == 0: os.kill(os.getpid(), 9) if rank == 2 else time.sleep(600) if rank else dist.barrier()
         dist.destroy_process_group()
     """
-    for node in lab.job(3, "--max-restarts=1", "--shutdown-timeout=1h", script(body, scripts.GROUP)):
+    for node in lab.job(3, "--max-restarts=1", "--shutdown-timeout=2", script(body, scripts.GROUP)):
         assert node.succeeds(quietly=False).out == "up 0 1 bert\nup 1 1 bert\n"
         assert node.says(r"warning\[worker-signal\]: rank 2")
         assert endings(node) == [("failed", 3), ("succeeded", 3)]
@@ -212,14 +212,16 @@ def test_trouble_on_the_roll_call_alone_restarts_nothing(lab, script, finish, tr
     assert all(endings(node) == [("succeeded", 2)] and not node.warnings for node in nodes)
 
 
-def test_a_second_fault_in_the_middle_of_a_recovery(join, script, finish):
-    script("signal.signal(signal.SIGTERM, lambda *_: say('saving'))\n" + scripts.HOLD, name="slow.py")
+def test_a_second_fault_in_the_middle_of_a_recovery(join, script, finish, touch):
+    saves = "signal.signal(signal.SIGTERM, lambda *_: (say('saving'), wait_for('saved'), sys.exit()))\n"
+    script(saves + scripts.HOLD, name="slow.py")
     nodes = [join(index, "1:3", "--shutdown-timeout=1h", job="slow.py") for index in range(3)]
     attempt = int(nodes[0].says(r"^up (\d+) rank 0 of 3")[0])
     all_up(nodes, attempt)
     nodes[2].signal(signal.SIGTERM)
     nodes[1].says("^saving")
     nodes[1].pod.crash()
+    touch("saved")
     all_up(nodes[:1], attempt + 1)
     nodes[2].fails(143, "terminated")
     finish(nodes[:1])

@@ -69,7 +69,8 @@ def test_a_spawning_script_that_is_forced_to_run_per_worker_is_pointed_to_per_no
         def work(n): dist.init_process_group("gloo", init_method="tcp://127.0.0.1:12355", rank=n, world_size=2)
         if __name__ == "__main__": torch.multiprocessing.start_processes(work, nprocs=2, start_method="{method}")
     """
-    warned([lab.pod("solo").run("ptlaunch", "--per-worker", script(body, TORCH))], "init-mismatch", "--per-node")
+    job = lab.pod("solo").run("ptlaunch", "--warm", "--per-worker", "--nproc-per-node=2", script(body, TORCH))
+    warned([job], "init-mismatch", "--per-node")
 
 
 @pytest.mark.parametrize(

@@ -105,15 +105,13 @@ def job(*ranks):
     """Each rank is its groups, as {name: (members, collectives started)}, and then its unfinished operations."""
     views = []
     for rank, (groups, *unfinished) in enumerate(ranks):
-        assignments = [
-            Group(
-                name, started, False, members, len(members), members[0], members.index(rank), True, 600, True, started
-            )
+        joined = [
+            Group(name, started, members, len(members), members[0], members.index(rank), True, 600, True, started)
             for name, (members, started) in groups.items()
         ]
         phase, doing = ("collective", "gpu-wait") if unfinished else ("running", "sleep")
         where = Frame("train.py", 1, "main")
-        sample = Sample(phase, where=where, groups=tuple(assignments), unfinished=tuple(unfinished), doing=doing)
+        sample = Sample(phase, where=where, groups=tuple(joined), unfinished=tuple(unfinished), doing=doing)
         views.append(RankView(rank, 0, "node", 1, len(ranks), phase, sample=sample, stillness=IDLE))
     return views
 
