@@ -29,6 +29,7 @@ from ptlaunch.supervisor.run_folder import RunFolder, Serve
 from ptlaunch.supervisor.tasks import Tasks
 from ptlaunch.workers import probes
 from ptlaunch.workers.log_reader import LogReader
+from ptlaunch.workers.machine import Machine
 from ptlaunch.workers.services import Services
 from ptlaunch.workers.spawner import Spawner
 
@@ -58,7 +59,10 @@ class _Run:
         has_peers = plan.launching.has_roll_call and plan.topology.nnodes_max > 1
         self._echo_socket = network.bind(0) if has_peers else None
         self._log_reader = LogReader(plan, events, self._tasks)
-        services = Services(plan, events, self._tasks, self._folder, self._spawner, self._probes, self._log_reader)
+        machine = Machine(asyncio.get_running_loop().time)
+        services = Services(
+            plan, events, self._tasks, self._folder, self._spawner, self._probes, self._log_reader, machine
+        )
         self._node = Node(services, journal, self._echo_socket.getsockname()[1] if self._echo_socket else 0)
         self._connecting: asyncio.Task[None] | None = None
         self._has_broken_down = False

@@ -48,7 +48,7 @@ class CleanUp:
         self._torchrun = torchrun_process
         self._deadline = math.inf
         self._on_change = on_change
-        self._clock = asyncio.get_running_loop().time
+        self._clock = services.machine.clock
         self.unkillable: Finding | None = None
         self.has_done_all_it_can = asyncio.Event()
 

@@ -30,13 +30,14 @@ class Contradictions:
         assignment: Assignment,
         workers: Sequence[Worker],
         on_change: Callable[[], None],
+        clock: Callable[[], float],
     ) -> None:
         self._plan = plan
         self._events = events
         self._assignment = assignment
         self._workers = workers
         self._on_change = on_change
-        self._clock = asyncio.get_running_loop().time
+        self._clock = clock
         self._launchers: dict[Worker, str] = {}
         """What each worker has begun to start ranks with."""
         self._ranks_joined: dict[Worker, set[int | None]] = defaultdict(set)

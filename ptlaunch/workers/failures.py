@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ptlaunch.diagnosis.failure import deaths, reasons, spawning
-from ptlaunch.host import cgroups
 from ptlaunch.model import exits
 from ptlaunch.model.events import Events, Found
 from ptlaunch.model.finding import Finding
@@ -13,6 +12,7 @@ from ptlaunch.model.plan import Plan
 from ptlaunch.model.ranks import Failure
 from ptlaunch.workers.adopted.adoption import AdoptedRank
 from ptlaunch.workers.contradictions import Contradictions
+from ptlaunch.workers.machine import Machine
 from ptlaunch.workers.rank import Rank
 from ptlaunch.workers.worker import Worker
 
@@ -23,14 +23,15 @@ _TORCHRUN = None
 
 
 class Failures:
-    def __init__(self, plan: Plan, events: Events, contradictions: Contradictions) -> None:
+    def __init__(self, plan: Plan, events: Events, contradictions: Contradictions, machine: Machine) -> None:
+        self._memory_state = machine.memory_state
         self._contradictions = contradictions
         self._plan = plan
         self._events = events
         self._host = plan.host.hostname
         self._by_rank: dict[int | None, Failure] = {}
         self._hidden: dict[int, Failure] = {}
-        self._oom_kills_before = cgroups.memory_state().oom_kills or 0
+        self._oom_kills_before = self._memory_state().oom_kills or 0
         self.unsaved: list[Finding] = []
         """A finding for each rank that was killed, or that failed after it was told to stop."""
 
@@ -141,7 +142,7 @@ class Failures:
         return failure
 
     def torchrun_exited(self, status: int, node_rank: int, started_workers: bool) -> None:
-        kills = self._new_oom_kills(cgroups.memory_state().oom_kills)
+        kills = self._new_oom_kills(self._memory_state().oom_kills)
         self._by_rank[_TORCHRUN] = deaths.torchrun_ended(status, node_rank, self._host, started_workers, kills)
 
     def _exited_after_signal(self, worker: Rank, status: int) -> None:
@@ -157,7 +158,7 @@ class Failures:
                 self.unsaved.append(failure.outcome.cause)
 
     def _explain(self, worker: Rank, status: int | None) -> Failure:
-        memory, crash, view = cgroups.memory_state(), worker.crash, worker.view()
+        memory, crash, view = self._memory_state(), worker.crash, worker.view()
         if status is None and not self._new_oom_kills(memory.oom_kills):
             return deaths.vanished(view)
         if crash and status:

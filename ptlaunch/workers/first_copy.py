@@ -1,6 +1,5 @@
 """Keeps back all workers but the first until that one asks for its rank, so that a plain program runs once."""
 
-import asyncio
 from collections.abc import Callable
 
 from ptlaunch.supervisor import wrappers
@@ -11,12 +10,14 @@ _TO_LOAD_THE_PROBE = 5.0
 
 
 class FirstCopy:
-    def __init__(self, is_holding: bool, has_python: bool, start: Callable[[StandIn], None]) -> None:
+    def __init__(
+        self, is_holding: bool, has_python: bool, start: Callable[[StandIn], None], clock: Callable[[], float]
+    ) -> None:
         """`has_python`: the command's text shows a Python, whose probe should be heard from."""
         self.is_holding = is_holding
         self._has_python = has_python
         self._start = start
-        self._clock = asyncio.get_running_loop().time
+        self._clock = clock
         self._held: list[StandIn] = []
         self.stand_ins: list[int] = []
         """The process ids of all stand-ins that have been kept back."""

@@ -41,12 +41,12 @@ class WorkerGroup:
         self._plan = services.plan
         self._launching = services.plan.launching
         self._on_change = on_change
-        self._clock = asyncio.get_running_loop().time
+        self._clock = services.machine.clock
         self.assignment = assignment
         self.workers: list[Worker] = []
         self.ranks = RanksHere(services, assignment, self.workers, self._probe_has_news, on_change, self._take_on)
         self._contradictions = self.ranks.contradictions
-        self.failures = Failures(self._plan, services.events, self._contradictions)
+        self.failures = Failures(self._plan, services.events, self._contradictions, services.machine)
         self._stopping = Stopping(services, self.workers, self.ranks, self.failures)
         self.meter = WorkMeter(self._plan, services.tasks)
         self.torchrun = TorchrunProcess(services, assignment, self._torchrun_exited, self._torchrun_not_started)
@@ -204,7 +204,8 @@ class WorkerGroup:
     def _take_on(self, stand_in: StandIn) -> None:
         env = dict(stand_in.launch.env)
         node_rank = int(env.get("GROUP_RANK", self.assignment.node_rank or 0))
-        worker = Worker(stand_in, node_rank, self._plan.host.hostname, self._launching.script_starts_ranks)
+        is_once_per_node = self._launching.script_starts_ranks
+        worker = Worker(stand_in, node_rank, self._plan.host.hostname, is_once_per_node, self._services.machine)
         self.workers.append(worker)
         env |= self._launching.worker_variables(self._plan, self.assignment)
         worker.local_rank = int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 from collections import deque
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from ptlaunch.model.readings import Hello, Look, Reading, Update, World
 from ptlaunch.probe import readings as questions
 from ptlaunch.probe.descriptors import STACK_SIGNAL
 from ptlaunch.supervisor.children import send_signal
+from ptlaunch.workers.machine import Machine
 from ptlaunch.workers.watching.sampler import StackSampler
 
 _HALF_OF_ANSWER_TIME = 0.5
@@ -32,14 +32,14 @@ class Sighting:
 
 
 class Interpreter:
-    def __init__(self, hello: Hello, pid: int, connection: asyncio.StreamWriter) -> None:
+    def __init__(self, hello: Hello, pid: int, connection: asyncio.StreamWriter, machine: Machine) -> None:
         """`pid` comes from the socket's credentials, and not from the probe."""
-        self._clock = asyncio.get_running_loop().time
+        self._clock = machine.clock
         self.hello = hello
         self.connected_at = self._clock()
         self.pid = pid
-        self.ancestors = list(itertools.takewhile(os.getpid().__ne__, processes.ancestors_of(pid)))
-        self.parent = next(filter(processes.is_python, self.ancestors), None)
+        self.ancestors = machine.ancestors_of(pid)
+        self.parent = next(filter(machine.is_python, self.ancestors), None)
         """The nearest Python process above it, within the job."""
         self.is_child = hello.is_child
         self._stack_file = hello.stack_file
@@ -47,7 +47,7 @@ class Interpreter:
         self.connected = True
         self.probe_thread: int | None = None
         self.progress = Progress(self._clock())
-        self.sampler = StackSampler(self.pid, self.progress, self._ask_if_it_can)
+        self.sampler = StackSampler(self.pid, self.progress, self._ask_if_it_can, machine.clock)
         self.has_torch = False
         self.world: World | None = None
         self.joining: InitCall | None = None

@@ -74,7 +74,7 @@ class Probes:
             pid = processes.peer_of(writer.get_extra_info("socket"), hello.own_pid)
             if pid is None or (hello.is_child and not self._has_room_for_a_child()):
                 return
-            python = Interpreter(hello, pid, writer)
+            python = Interpreter(hello, pid, writer, worker.machine)
             try:
                 listener.connected(worker, python)
                 while True:

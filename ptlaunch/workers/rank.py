@@ -18,6 +18,7 @@ from ptlaunch.model.ranks import WAITING_PHASES, InitCall, Pace, Phase, Raised, 
 from ptlaunch.model.readings import LogEnd, Update
 from ptlaunch.supervisor.nonblocking import in_thread, within
 from ptlaunch.workers.interpreter import Interpreter
+from ptlaunch.workers.machine import Machine
 
 _MOST_CRASH_BYTES = 2**18
 _SILENT = 3.0
@@ -26,8 +27,9 @@ _SLOWEST_DISK = 2.0
 
 
 class Rank(ABC):
-    def __init__(self, base: RankView, run_dir: str) -> None:
-        self._clock = asyncio.get_running_loop().time
+    def __init__(self, base: RankView, run_dir: str, machine: Machine) -> None:
+        self.machine = machine
+        self._clock = machine.clock
         self._base = base
         self.run_dir = run_dir
         self.pid = 0

@@ -38,9 +38,11 @@ class RanksHere:
         self._on_news = on_news
         self.adoption: Adoption | None = None
         self._census = Census(assignment.nnodes, has_torch_preloaded=services.spawner.is_warm)
-        self.contradictions = Contradictions(plan, services.events, assignment, workers, on_change)
+        self.contradictions = Contradictions(
+            plan, services.events, assignment, workers, on_change, services.machine.clock
+        )
         holds = plan.decision.rule is Rule.UNTIL_IT_ASKS and not services.probes.has_asked_for_its_rank
-        self.first_copy = FirstCopy(holds, plan.scan.has_python, start)
+        self.first_copy = FirstCopy(holds, plan.scan.has_python, start, services.machine.clock)
         self.loaders: set[int] = set()
         """The living workers of the ranks' DataLoaders."""
         self._has_told_of_own_store = False

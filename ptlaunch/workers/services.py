@@ -8,6 +8,7 @@ from ptlaunch.supervisor.run_folder import RunFolder
 from ptlaunch.supervisor.tasks import Tasks
 from ptlaunch.workers.log_folders import LogFolders
 from ptlaunch.workers.log_reader import LogReader
+from ptlaunch.workers.machine import Machine
 from ptlaunch.workers.probes import Probes
 from ptlaunch.workers.spawner import Spawner
 
@@ -21,4 +22,5 @@ class Services:
     spawner: Spawner
     probes: Probes
     log_reader: LogReader
+    machine: Machine
     log_folders: LogFolders = field(default_factory=LogFolders)

@@ -41,7 +41,7 @@ class Stopping:
         self._workers = workers
         self._ranks = ranks
         self._failures = failures
-        self._clock = asyncio.get_running_loop().time
+        self._clock = services.machine.clock
         self.order: kills.Order | None = None
         self.adopted_stop: AdoptedStop | None = None
         self._writing: dict[Rank, _Writing] = {}

@@ -32,7 +32,7 @@ class TorchrunProcess:
         self._assignment = assignment
         self._on_exit = on_exit
         self._on_no_start = on_no_start
-        self._clock = asyncio.get_running_loop().time
+        self._clock = services.machine.clock
         self.pid = 0
         self._ended = asyncio.Event()
         self._starting: asyncio.Task[None] | None = None

@@ -17,6 +17,7 @@ from ptlaunch.supervisor.hold import Hold
 from ptlaunch.supervisor.nonblocking import within
 from ptlaunch.supervisor.standin_socket import StandIn
 from ptlaunch.workers.interpreter import Interpreter
+from ptlaunch.workers.machine import Machine
 from ptlaunch.workers.rank import Rank
 
 _WRAPPER_AFTER_A_FAILURE = 3.0
@@ -26,7 +27,7 @@ UNKILLABLE_AFTER = 5.0
 
 
 class Worker(Rank):
-    def __init__(self, stand_in: StandIn, node_rank: int, host: str, is_once_per_node: bool) -> None:
+    def __init__(self, stand_in: StandIn, node_rank: int, host: str, is_once_per_node: bool, machine: Machine) -> None:
         env = stand_in.launch.env
         base = RankView(
             rank=node_rank if is_once_per_node else int(env["RANK"]),
@@ -39,7 +40,7 @@ class Worker(Rank):
             store_port=int(env["MASTER_PORT"]),
             stands_for_its_node=is_once_per_node,
         )
-        super().__init__(base, env[RUN_DIR_VARIABLE])
+        super().__init__(base, env[RUN_DIR_VARIABLE], machine)
         self.stand_in = stand_in
         self.gpu_mask = env.get("CUDA_VISIBLE_DEVICES")
         self.is_judged = False

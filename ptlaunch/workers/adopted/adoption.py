@@ -1,11 +1,9 @@
 """Finds the ranks among the Python processes of a command that starts its own, and follows them to their ends."""
 
-import asyncio
 import signal
 from collections.abc import Callable
 from dataclasses import replace
 
-from ptlaunch.host import processes
 from ptlaunch.model import exits
 from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import RankView
@@ -17,8 +15,8 @@ from ptlaunch.workers.worker import Worker
 
 
 class AdoptedRank(Rank):
-    def __init__(self, python: Interpreter, base: RankView, run_dir: str) -> None:
-        super().__init__(base, run_dir)
+    def __init__(self, python: Interpreter, base: RankView, command: Worker) -> None:
+        super().__init__(base, command.run_dir, command.machine)
         self.python = python
         self.pid = python.pid
         self.local_rank = python.hello.given.local_rank
@@ -46,7 +44,7 @@ class AdoptedRank(Rank):
 
         A closed socket is no proof, since a script may close it and run on.
         """
-        if self.alive and not self.python.connected and (end := processes.end_of(self.pid)):
+        if self.alive and not self.python.connected and (end := self.machine.end_of(self.pid)):
             self.end(end.status)
 
     def end(self, status: int | None) -> None:
@@ -78,7 +76,7 @@ class Adoption:
         self.worker = worker
         self._assignment = assignment
         self._on_end = on_end
-        self._clock = asyncio.get_running_loop().time
+        self._clock = worker.machine.clock
         self.ranks: list[AdoptedRank] = []
         self._unplaced: list[Interpreter] = []
         """Python processes that may yet turn out to be ranks."""
@@ -178,7 +176,7 @@ class Adoption:
             store_port=given.master_port or command.store_port,
         )
         self._keep(lambda rank: rank.pid != python.pid)  # after an exec
-        self.ranks.append(AdoptedRank(python, base, self.worker.run_dir))
+        self.ranks.append(AdoptedRank(python, base, self.worker))
         self.worker.stand_in.guard_too(python.pid)
 
     def _given_rank(self, python: Interpreter, parent: Interpreter | None) -> int | None:

@@ -17,11 +17,17 @@ Taker = Callable[[StackSample], None]
 
 
 class StackSampler:
-    def __init__(self, pid: int, progress: Progress, ask: Callable[[int], "asyncio.Future[Reading] | None"]) -> None:
+    def __init__(
+        self,
+        pid: int,
+        progress: Progress,
+        ask: Callable[[int], "asyncio.Future[Reading] | None"],
+        clock: Callable[[], float],
+    ) -> None:
         self._pid = pid
         self._progress = progress
         self._ask = ask
-        self._clock = asyncio.get_running_loop().time
+        self._clock = clock
         self.question: asyncio.Future[Reading] | None = None
         """The question that the probe has not answered yet."""
         self._asked_at = 0.0
