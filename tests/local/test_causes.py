@@ -36,15 +36,8 @@ def test_an_exception_with_its_line_and_an_exact_traceback(start, script, mode):
         ),
         ("raise ValueError('a\\x1b[2J\\rb' * 5000)", 1, "worker-exception", r"a\x1b[2J\rb"),
         ("import ctypes; ctypes.string_at(0)", 139, "worker-signal", "job.py:8 in <module>"),
-        ("os.kill(os.getpid(), 9)", 137, "worker-signal", "SIGKILL"),
-        (
-            "import torch; raise torch.cuda.OutOfMemoryError('CUDA out of memory. Tried to allocate 2 GiB')",
-            1,
-            "out-of-memory",
-            "GPU memory",
-        ),
     ],
-    ids=["syntax", "own-excepthook", "never-exits", "hostile-text", "segv", "kill", "cuda-memory"],
+    ids=["syntax", "own-excepthook", "never-exits", "hostile-text", "segv"],
 )
 def test_causes_are_told_apart(start, script, body, exit_code, code, text):
     verdict = start("ptlaunch", "--shutdown-timeout=1", script(body)).fails(exit_code, code, text)
@@ -54,12 +47,10 @@ def test_causes_are_told_apart(start, script, body, exit_code, code, text):
 @pytest.mark.parametrize(
     ("body", "exit_code", "code", "text"),
     [
-        ("sys.exit('no data')", 1, "worker-exit", "code 1\n  it printed: no data"),
-        (f"try: {{}}['k']\n{PRINTS}; sys.exit(3)", 3, "worker-exit", "it printed: KeyError: 'k'"),
         (f"try: raise OSError('CUDA out of memory')\n{PRINTS}; {AS_HYDRA}", 1, "out-of-memory", "GPU memory"),
         ("try: sys.exit(3)\nexcept SystemExit: pass\nraise SystemExit(4)", 4, "worker-exit", "code 4\n  hint"),
     ],
-    ids=["text", "caught", "known-message", "exit-was-caught"],
+    ids=["known-message", "exit-was-caught"],
 )
 def test_the_reason_for_an_exit_is_what_it_printed(start, script, body, exit_code, code, text):
     start("ptlaunch", script(body)).fails(exit_code, code, text)

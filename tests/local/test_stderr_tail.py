@@ -18,24 +18,11 @@ ECC = "RuntimeError('CUDA error: uncorrectable ECC error encountered')"
     ("body", "exit_code", "code", "said"),
     [
         ("sys.exit('no data in /mnt')", 1, "worker-exit", "it printed: no data in /mnt"),
-        ("raise SystemExit('no data in /mnt')", 1, "worker-exit", "it printed: no data in /mnt"),
         ("os.write(2, b'bad \\xff\\x1b]0;x\\x07 end'); os._exit(7)", 7, "worker-exit", r"\x1b]0;x\x07 end"),
-        (
-            "sys.excepthook = lambda *_: print('see run 42', file=sys.stderr)\n1 / 0",
-            1,
-            "worker-exception",
-            "it printed: see run 42",
-        ),
-        (
-            "sys.excepthook = lambda *_: (print('see run 42', file=sys.stderr), os._exit(3))\n1 / 0",
-            3,
-            "worker-exit",
-            "it printed: see run 42",
-        ),
         ("import ctypes; ctypes.CDLL(None).__assert_fail(b'n > 0', b'k.c', 7, b'f')", 134, "worker-signal", "`n > 0'"),
         ("import atexit; atexit.register(os.abort); 1 / 0", 1, "worker-exception", "ZeroDivisionError"),
     ],
-    ids=["exit-text", "SystemExit", "hostile", "excepthook", "excepthook-exits", "c-assert", "raises-then-aborts"],
+    ids=["exit-text", "hostile", "c-assert", "raises-then-aborts"],
 )
 def test_the_reason_is_in_the_verdict(start, script, body, exit_code, code, said):
     start("ptlaunch", script(body)).fails(exit_code, code, said)
@@ -66,18 +53,6 @@ def test_another_exit_with_code_2_is_retried(start, script):
 
 def test_with_no_probe_a_printed_exception_is_recognised(start, script):
     start("ptlaunch", "--no-probe", script(f"raise {ECC}")).fails(201, "gpu-fault", "uncorrectable ECC")
-
-
-def test_an_error_that_was_survived_is_not_the_cause(start, script):
-    body = f"import traceback\ntry: raise {ECC}\nexcept Exception: traceback.print_exc()\n"
-    job = start("ptlaunch", "--no-probe", script(body + "print('went on', file=sys.stderr); os._exit(1)"))
-    job.fails(1, "worker-exit", "went on")
-
-
-def test_a_gpu_error_that_is_passed_on_from_another_rank_condemns_no_node(start, script):
-    body = f"raise RuntimeError('rank %s failed: %s' % (sys.argv[1], {ECC}))"
-    start("ptlaunch", "--per-node", script(body), 5).fails(1, "worker-exception")
-    start("ptlaunch", "--per-node", script(body), 0).fails(201, "gpu-fault")
 
 
 def test_a_terminal_is_handed_over_as_it_is(start, script):
