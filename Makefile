@@ -6,7 +6,7 @@ NCCL_TORCH ?= torch==2.14.1
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-nccl lint docs bench bench-frameworks bench-recovery bench-scale bench-slow chaos differential cpython frameworks e2e e2e-slurm
+.PHONY: demo test test-all test-nccl lint docs bench bench-frameworks bench-recovery bench-scale bench-slow chaos differential cpython frameworks e2e e2e-slurm
 
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -19,7 +19,10 @@ demo: $(VENV)/.ready
 	CUDA_VISIBLE_DEVICES=-1 $(BIN)/ptlaunch --nproc-per-node 2 -- python examples/train.py --checkpoint checkpoints/demo.pt
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 6 --dist worksteal --part quick $(ARGS)
+
+test-all: $(VENV)/.ready
+	$(BIN)/pytest -q -n 6 --dist worksteal $(ARGS)
 
 # A CUDA build of torch, about 5.5 GB, on the simulator. It needs g++, and no GPU.
 $(NCCL_VENV)/.ready: pyproject.toml

@@ -22,6 +22,16 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--ipv6", action="store_true", help="give the pod lab IPv6 addresses only")
+    parser.addoption("--part", choices=["quick", "rest"], help="run only the tests of `make test`, or only the others")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The quick tests are the unit tests, and the first case of each process test that is marked `quick`."""
+    if not (part := config.getoption("--part")):
+        return
+    first_cases = {item.function: item for item in reversed(items) if item.get_closest_marker("quick")}
+    quick = {*first_cases.values(), *(item for item in items if item.path.parent.name == "unit")}
+    items[:] = [item for item in items if (item in quick) == (part == "quick")]
 
 
 def unavailable(reason):

@@ -47,4 +47,4 @@ jobs:
       - run: sudo apt-get update -qq && sudo apt-get install -qq nftables etcd-server prometheus chromium fonts-dejavu-core
       - run: make .venv/.ready TORCH='${{ matrix.torch }}'
       # The pod lab needs root.
-      - run: sudo env "PATH=$PATH" CI=true make test
+      - run: sudo env "PATH=$PATH" CI=true make test-all

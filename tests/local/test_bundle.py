@@ -36,6 +36,7 @@ def bundled(start, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["--per-worker", "--warm"])
+@pytest.mark.quick
 def test_it_counts_gpus_and_names_a_failure_and_the_workers_see_only_the_images_libraries(bundled, script, gpus, mode):
     body = f"""
         import click, importlib.util

@@ -13,6 +13,7 @@ both_ways = pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm
 
 
 @both_ways
+@pytest.mark.quick
 def test_an_exception_with_its_line_and_an_exact_traceback(start, script, mode):
     path = script("def load_shard():\n    raise ValueError('empty shard')\nload_shard()")
     job = start("ptlaunch", *mode, path)
@@ -39,6 +40,7 @@ def test_an_exception_with_its_line_and_an_exact_traceback(start, script, mode):
     ],
     ids=["syntax", "own-excepthook", "never-exits", "hostile-text", "segv"],
 )
+@pytest.mark.quick
 def test_causes_are_told_apart(start, script, body, exit_code, code, text):
     verdict = start("ptlaunch", "--shutdown-timeout=1", script(body)).fails(exit_code, code, text)
     assert len(verdict) < 1000 and "\x1b" not in verdict
@@ -78,6 +80,7 @@ def test_a_message_is_cut_at_its_line_break_and_not_at_a_backslash(start, script
     job.fails(1, "worker-exception", "raised OSError: no D:\\new\\data\n")
 
 
+@pytest.mark.quick
 def test_an_exception_under_a_wrapper_counts_only_if_the_wrapper_fails(start, script):
     script("raise ValueError('real')")
     tolerated = start("ptlaunch", "--", "sh", "-c", "python job.py; sleep 4")
@@ -155,6 +158,7 @@ def test_per_node_feeds_the_wrappers_own_torchrun(start, script):
     assert sorted(job.succeeds().out.splitlines()) == ["0 2", "1 2"]
 
 
+@pytest.mark.quick
 def test_the_verdict_goes_to_the_report_and_the_termination_message(start, script, tmp_path):
     (log := tmp_path / "termination-log").touch()
     job = start(
@@ -186,6 +190,7 @@ def test_sigterm_is_remembered_when_the_workers_exit_0(start, script):
     job.fails(143, "terminated")
 
 
+@pytest.mark.quick
 def test_one_node_restarts_and_backs_off(start, script):
     body = 'say(attempt, os.environ["TORCHELASTIC_MAX_RESTARTS"], os.environ["TORCHELASTIC_RUN_ID"]); sys.exit(7)'
     job = start("ptlaunch", "--max-restarts=2", "--rdzv-id=run7", script(body))

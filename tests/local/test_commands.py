@@ -35,6 +35,7 @@ def planned(start, *argv, **env):
         "--exec -- python -u job.py",
     ],
 )
+@pytest.mark.quick
 def test_arguments_arrive_byte_for_byte(start, script, typed):
     script(SHOW)
     script('#!/bin/sh\npython job.py "$@"', "", "wrapper.sh")
@@ -116,12 +117,14 @@ def test_a_bad_variable_is_reported_too(start):
 @pytest.mark.parametrize(
     ("typed", "code"), [("nope", 127), ("python nope.py", 127), ("./data", 126), ("./crlf.sh", 127)]
 )
+@pytest.mark.quick
 def test_a_command_that_cannot_start(start, script, typed, code):
     script("x", "", "data")
     script("#!/bin/sh\r\ntrue\r", "", "crlf.sh")
     start("ptlaunch", "--", *typed.split()).fails(code, "command-not-found", typed.split()[-1])
 
 
+@pytest.mark.quick
 def test_workers_get_what_torchrun_gives_and_no_leftovers(start, script):
     job = script(SHOW)
     stale = {
@@ -142,6 +145,7 @@ def test_workers_get_what_torchrun_gives_and_no_leftovers(start, script):
         assert {name for name, value in wanted["env"].items() if seen["env"][name] != value} <= set(per_run)
 
 
+@pytest.mark.quick
 def test_per_node_runs_a_script_that_spawns_its_workers(start, script):
     body = """
         def work(local):
@@ -155,6 +159,7 @@ def test_per_node_runs_a_script_that_spawns_its_workers(start, script):
     assert job.succeeds().out.splitlines() == ["once", "sum 2", "sum 2"]
 
 
+@pytest.mark.quick
 def test_exec_replaces_the_process(start, script):
     job = start("ptlaunch", "--exec", script("say(os.getppid())"))
     assert int(job.succeeds().out) == job.popen.pid
@@ -184,6 +189,7 @@ def test_the_example_trains_and_resumes_to_the_same_loss_as_torchrun(start):
     assert resumed.says(r"step 40: loss (\S+)") == whole.says(r"step 40: loss (\S+)")
 
 
+@pytest.mark.quick
 def test_auto_follows_a_real_cpu_quota(cgroup, start):
     inside = cgroup("cpu", ("cpu.cfs_quota_us", "200000"), ("cpu.max", "200000 100000"))
     document = json.loads(start(*inside, "ptlaunch", "plan", "--json", "--nproc-per-node=auto").succeeds().out)

@@ -28,6 +28,7 @@ def launch(start, script):
     return lambda body, *options, **env: start("ptlaunch", "--per-node", *options, script(body), **env)
 
 
+@pytest.mark.quick
 def test_a_restart_in_the_events_the_report_status_and_the_last_line(start, script, touch, events):
     body = """
         wait_for(f"train{attempt}"); dist.init_process_group("gloo"); wait_for(f"end{attempt}")
@@ -85,14 +86,21 @@ def test_a_restart_in_the_events_the_report_status_and_the_last_line(start, scri
     assert float(lost) == pytest.approx(report["seconds_by_stage"]["recovering"], abs=0.6)
 
 
-def test_the_report_keeps_all_that_the_first_release_wrote(start, script, earlier):  # noqa: F811
+def assert_alike(old, new):
+    """Of times, only the type can be the same."""
+    for key, value in old.items():
+        is_a_time = key.endswith("_at") or "seconds" in key or key == "duration"
+        assert type(value) is type(new[key]) if is_a_time else value == new[key], key
+
+
+@pytest.mark.quick
+def test_the_report_keeps_all_that_an_earlier_release_wrote(start, script, earlier):  # noqa: F811
     argv = ("--per-node", "--max-restarts=1", script('raise ValueError(f"boom {attempt}")'))
     old, new = (start(*launcher, *argv, PTLAUNCH_JOIN_TIMEOUTS=1).report for launcher in (earlier, ["ptlaunch"]))
     assert [finding["code"] for finding in old["findings"]] == ["bad-setting", "worker-exception", "worker-exception"]
     for old_attempt, new_attempt in zip(old.pop("attempts"), new["attempts"], strict=True):
-        assert type(old_attempt.pop("duration")) is type(new_attempt["duration"])
-        assert old_attempt == {key: new_attempt[key] for key in old_attempt}
-    assert old == {key: new[key] for key in old}
+        assert_alike(old_attempt, new_attempt)
+    assert_alike(old, new)
 
 
 @pytest.mark.parametrize("name", ["-", "/dev/stderr"])
@@ -162,6 +170,7 @@ def test_a_command_that_starts_its_own_ranks_has_the_same_stages(start, script, 
     assert "succeeded after" not in job.succeeds(quietly=False).err
 
 
+@pytest.mark.quick
 def test_a_full_disk_is_told_of_once(launch):
     job = launch("sys.exit(7)", "--max-restarts=1", "--events=/dev/full")
     job.fails(7, "worker-exit")

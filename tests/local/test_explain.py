@@ -14,6 +14,7 @@ def prefixed(prefix):
     return lambda text: "".join(prefix + line for line in text.splitlines(True)).encode()
 
 
+@pytest.mark.quick
 def test_the_cause_is_found_in_one_of_two_nodes_logs(start, tmp_path):
     for name, text in (("a.log", HEALTHY), ("b.log", GUILTY)):
         (tmp_path / name).write_text(text)
@@ -71,6 +72,7 @@ def test_a_codes_page_and_a_misspelt_code(start):
     start("ptlaunch", "explain", "node-lots").fails(2, "bad-setting", "did you mean node-lost?")
 
 
+@pytest.mark.quick
 def test_every_code_in_the_source_has_a_page():
     source = "".join(path.read_text() for path in (ROOT / "ptlaunch").rglob("*.py"))
     used = set(re.findall(r'(?:[Ff]inding|_blaming)\(\s*"([a-z-]+)"', source))

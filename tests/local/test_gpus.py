@@ -47,6 +47,7 @@ def plan(start, nvml):
         ("MIG-bb5", {"FAKE_MIG": 3}, 0),
     ],
 )
+@pytest.mark.quick
 def test_gpus_are_counted_as_cuda_sees_them(plan, mask, more, count):
     process, document = plan("--nproc-per-node=gpu", FAKE_GPUS=4, CUDA_VISIBLE_DEVICES=mask, **more)
     if count:
@@ -56,6 +57,7 @@ def test_gpus_are_counted_as_cuda_sees_them(plan, mask, more, count):
 
 
 @pytest.mark.parametrize(("state", "evidence"), [(18, "error 18"), (999, "error 999"), (-2, "crashed")])
+@pytest.mark.quick
 def test_a_broken_driver_is_never_a_cpu_node(start, nvml, state, evidence):
     start("ptlaunch", "--", "true", FAKE_INIT=state, **nvml).fails(201, "gpu-driver", evidence)
 
@@ -185,6 +187,7 @@ def test_gpus_with_a_cpu_only_torch(plan, tmp_path, cuda, warned):
     assert ("torch-without-cuda" in str(plan(FAKE_GPUS=1, PYTHONPATH=tmp_path)[1]["findings"])) == warned
 
 
+@pytest.mark.quick
 def test_one_worker_per_gpu_and_their_use_in_status(start, nvml, script, touch):
     job = start("ptlaunch", script('say("up"); wait_for("finish")'), FAKE_GPUS=2, **nvml)
     job.says("^up", 2)

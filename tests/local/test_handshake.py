@@ -36,6 +36,7 @@ def test_in_a_large_job_it_waits_its_turn_on_one_connection():
     assert len(asyncio.run(call_a_slow_lead(4096))) == 1
 
 
+@pytest.mark.quick
 def test_in_a_small_job_it_says_that_nobody_answers():
     with pytest.raises(dial.Obstacle) as raised:
         asyncio.run(call_a_slow_lead(2))

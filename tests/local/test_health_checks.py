@@ -10,6 +10,7 @@ from tests.lab.processes import is_gone, until
 LIGHT = ("--per-node", "--")
 
 
+@pytest.mark.quick
 def test_checks_run_in_order_before_each_attempt_and_once_between_two(start, tmp_path):
     checks = ["--health-check", "'echo' a >> log && echo 'b' >> 'log'", "--health-check=echo c >> log"]
     command = "echo run >> log; test $TORCHELASTIC_RESTART_COUNT = 1"
@@ -27,6 +28,7 @@ def test_checks_run_in_order_before_each_attempt_and_once_between_two(start, tmp
     ids=["noisy", "missing", "crashes"],
 )
 @pytest.mark.parametrize("way", [["--max-restarts=2"], ["--exec"]], ids=str)
+@pytest.mark.quick
 def test_a_failure_ends_one_node_before_anything_runs(start, check, texts, way):
     job = start("ptlaunch", *way, "--health-check", check, *LIGHT, "echo", "ran")
     assert len(job.fails(201, "health-check", *texts)) < 1000 and not job.out

@@ -15,6 +15,7 @@ def listed(start, *command):
     return re.findall(r"^  (?:-\w, )?(--[\w-]+)", start("ptlaunch", *command, "--help").succeeds().out, re.MULTILINE)
 
 
+@pytest.mark.quick
 def test_help_lists_each_option_once_and_the_everyday_ones_first(start):
     options = listed(start)
     assert sorted(options) == sorted(["--help", *map(spelling, OPTIONS)])
@@ -37,6 +38,7 @@ def test_the_word_help_points_to_the_option_unless_it_is_a_program(start, script
     assert start("ptlaunch", "--per-node", "help", PATH=f"{BIN}:{tmp_path}/bin").succeeds().out == "mine\n"
 
 
+@pytest.mark.quick
 def test_an_exit_code_is_explained_unless_a_file_has_that_name(start, tmp_path):
     assert "--hang-timeout" in start("ptlaunch", "explain", "203").succeeds().out
     assert "no-progress" in json.loads(start("ptlaunch", "explain", "--json", "203").succeeds().out)["findings"]

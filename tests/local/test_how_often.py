@@ -29,6 +29,7 @@ def said(job):
     return sorted(job.out.splitlines())
 
 
+@pytest.mark.quick
 def test_first_lines_run_once_though_the_launcher_is_on_a_branch(start, script, tmp_path):
     script('say("rows", len(open("data").readlines()))')
     text = 'seq 100 >> data; if [ "${N:-2}" -gt 1 ]; then torchrun --nproc-per-node 2 job.py; else python job.py; fi'
@@ -91,6 +92,7 @@ HIDDEN = {
 
 
 @pytest.mark.parametrize("launch", HIDDEN.values(), ids=HIDDEN)
+@pytest.mark.quick
 def test_a_launcher_in_every_worker_is_refused_before_training_and_one_worker_just_runs_it(solo, script, launch):
     script(TRAINS, scripts.GROUP, "train.py")
     path = script(launch, WITH_TORCH + RUN)
@@ -155,6 +157,7 @@ def test_inherited_descriptors_stay_open(start, script, mode):
 
 
 @pytest.mark.parametrize("command", [["job.py"], ["--", "sh", "-c", "torchrun job.py"]], ids=["direct", "wrapped"])
+@pytest.mark.quick
 def test_log_options_reach_torchrun(start, script, tmp_path, command):
     script("say('hello', attempt); sys.exit(len(sys.argv) - attempt)")
     job = start("ptlaunch", "--max-restarts=1", "--log-dir=logs", *command, PET_TEE=3).succeeds(quietly=False)
@@ -194,6 +197,7 @@ def succeeded(job):
 
 
 @pytest.mark.parametrize("command", [["python", "job.py"], ["sh", "-c", "mkdir out && python job.py"]], ids=str)
+@pytest.mark.quick
 def test_a_program_that_never_asks_for_its_rank_runs_once(on_two_gpus, script, command):
     copies = "os.environ.copy(), dict(os.environ), {**os.environ}, dict(**os.environ), {}.update(os.environ)"
     script(f"{copies}; os.mkdir('prepared'); say('once')", WITH_TORCH)
@@ -204,6 +208,7 @@ def test_a_program_that_never_asks_for_its_rank_runs_once(on_two_gpus, script, c
 @pytest.mark.parametrize(
     "asks", ["say('trains', os.getenv('RA' + 'NK'), 'of 2')", f"getattr(dist, 'init_process_group')('gloo'); {TRAINS}"]
 )
+@pytest.mark.quick
 def test_one_that_asks_out_of_sight_gets_every_gpu(on_two_gpus, script, asks):
     job = succeeded(on_two_gpus("python", script(asks, WITH_TORCH if "dist" in asks else NO_RANK)))
     assert said(job) == WORLD_OF_TWO and "the first has asked for its rank" in job.err
@@ -247,6 +252,7 @@ def test_what_the_scan_cannot_follow_is_not_taken_for_a_tool(start, script, line
         (["--nproc-per-node=2", "job.py"], 5, "once per worker"),
     ],
 )
+@pytest.mark.quick
 def test_plan_says_which_line_of_the_rule_applies(on_two_gpus, script, words, rule, runs):
     script("", "")
     assert f"runs {runs}, by line {rule} of the rule" in on_two_gpus("plan", *words).succeeds(quietly=False).out

@@ -88,6 +88,7 @@ def test_exec_says_that_it_serves_nothing(start, script, tmp_path):
     assert named(events_in(tmp_path / "events"), "started")
 
 
+@pytest.mark.quick
 def test_the_port_bears_idle_clients_junk_and_an_odd_name(start, script, touch):
     port = free_port()
     name = b'a"} 1\nforged{x="\\\xff'
@@ -239,11 +240,18 @@ def test_each_rule_gives_one_alert_for_a_job_in_trouble(promtool, tmp_path, aler
     promtool("test", "rules", tmp_path / "cases.yaml")
 
 
+@pytest.mark.quick
 def test_promtool_accepts_the_rules_and_the_metrics_of_ranks(promtool):
     promtool("check", "rules", "--lint-fatal", ALERTS)
     vitals = Vitals("running", still=0.5, paces=((8, Pace(2.5, waiting=0.25, loading=0.125)), (9, Pace())))
     text = generate_latest(
-        Snapshot(vitals, {"name": "bert"}, {"training": 1.0}, {"straggler": 1}, {"straggler": True, "slowdown": False})
+        Snapshot(
+            vitals,
+            {"name": "bert"},
+            {"training": 1.0},
+            {"straggler": 1},
+            {"straggler": True, "slow-input": False, "slowdown": False},
+        )
     ).decode()
     promtool("check", "metrics", text=text)
     metrics = samples(text)

@@ -38,6 +38,7 @@ HOLD_THE_GIL = "import ctypes; ctypes.PyDLL(None).pause()"
     ],
     ids=["lock", "gil", "polling", "loader"],
 )
+@pytest.mark.quick
 def test_every_rank_is_stuck(start, script, body, words):
     path = script(body, TRAINED)
     job = start("ptlaunch", "--warm", "--nproc-per-node=2", *QUICK, path)
@@ -141,6 +142,7 @@ ALONE = {
 
 
 @pytest.mark.parametrize("name", ALONE)
+@pytest.mark.quick
 def test_work_is_no_hang(start, script, name):
     if name == "one-short-sleep" and sys.version_info < (3, 11):
         pytest.skip("the end of a sleep cannot be read before Python 3.11")

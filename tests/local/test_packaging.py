@@ -13,6 +13,7 @@ from tests.lab.processes import ROOT, TRAIN
 ENTRYPOINTS = ROOT / "entrypoints"
 
 
+@pytest.mark.quick
 def test_the_image_gets_every_dependency_but_torch():
     listed = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.MULTILINE | re.DOTALL)
     wanted, dockerfile = re.findall(r'"(.*?)"', listed[1]), (ROOT / "Dockerfile.base").read_text()
@@ -47,6 +48,7 @@ def test_an_installed_copy_trains_the_example(start, tmp_path, source):
 
 
 @pytest.mark.parametrize("argv", [["bash"], ["/bin/sh"], ["bash", "-c", "echo ${RANK-shell}"]])
+@pytest.mark.quick
 def test_the_entrypoint_still_gives_a_shell(start, tmp_path, argv):
     (tmp_path / "typed").write_text("echo ${RANK-shell}\n")
     with open(tmp_path / "typed") as typed:
@@ -74,6 +76,7 @@ def test_sagemakers_train_argument(start, script):
     ],
     ids=["on", "off", "inside-ptlaunch", "behind-the-entrypoint"],
 )
+@pytest.mark.quick
 def test_the_torchrun_shim(start, script, outer, env, launchers):
     script("say('rank', rank)")
     path = f"{ENTRYPOINTS}:{Path(sys.executable).parent}:/usr/bin:/bin"

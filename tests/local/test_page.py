@@ -102,6 +102,7 @@ def test_a_bar_lies_where_its_time_is(browser, tmp_path):
     assert [round(200 * pixels / lane[1]) for pixels in (*attempt, *training)] == [20, 180, 50, 150]
 
 
+@pytest.mark.quick
 def test_text_from_a_job_stays_text(browser, tmp_path):
     def open_with(text):
         finding = Finding(text, text, text, (text, "\u202e\x1b\ud800"), host=text)

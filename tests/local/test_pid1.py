@@ -30,6 +30,7 @@ def test_the_exit_code_is_the_workers_own(start, script):
 
 
 @both_ways
+@pytest.mark.quick
 def test_sigterm_reaches_each_rank_once_and_spares_its_loader(start, script, touch, mode):
     body = """
         got = []
@@ -102,6 +103,7 @@ def test_a_signal_ends_the_wait_for_the_master(start, options):
 
 
 @pytest.mark.parametrize("mode", [[], ["--warm"], ["--no-template"], ["--per-node"]], ids=str)
+@pytest.mark.quick
 def test_nothing_outlives_a_killed_launcher(start, script, mode):
     job = start("ptlaunch", *mode, script(WITH_CHILD))
     job.says("^up")
@@ -120,6 +122,7 @@ def test_nothing_outlives_a_killed_torchrun(start, script):
     until(lambda: all(map(is_gone, processes)))
 
 
+@pytest.mark.quick
 def test_orphans_are_reaped_and_earlier_children_are_spared(start, script, touch):
     script('import subprocess; say("orphan", subprocess.getoutput("true & echo $!")); wait_for("finish")')
     job = start("sh", "-c", "sleep 600 & exec ptlaunch job.py")
@@ -170,6 +173,7 @@ def test_workers_keep_the_terminal(start, script, mode):
     assert terminal.job.wait() == 0 and "3/3" in terminal.screen
 
 
+@pytest.mark.quick
 def test_ctrl_c_stops_cleanly_and_a_second_one_at_once(start, script):
     body = """
         try: say("up"); time.sleep(600)

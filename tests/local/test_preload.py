@@ -65,6 +65,7 @@ def seen(job):
     return dict(json.loads(line) for line in job.out.splitlines() if line.startswith("["))
 
 
+@pytest.mark.quick
 def test_named_modules_are_there_with_what_the_script_takes_from_them(run):
     body = f"""
 {SEES}
@@ -111,6 +112,7 @@ def test_a_misspelt_module_is_a_warning(run):
     assert "--preload names lib_plian, which cannot be imported" in job.err
 
 
+@pytest.mark.quick
 def test_auto_learns_the_harmless_libraries_and_no_others(run, script):
     script("", "", "lib_own.py")
     script("WHOSE = 'vendored'", "", "vendor/lib_shadowed.py")

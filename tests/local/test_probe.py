@@ -24,6 +24,7 @@ say(json.dumps([
 
 @pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm"])
 @pytest.mark.parametrize("target", ["app/job.py", "-m app.job"])
+@pytest.mark.quick
 def test_a_worker_is_like_a_fresh_interpreter(start, script, tmp_path, mode, target):
     script(FACTS, name="app/job.py")
     script("MARK = 7", "", "site/sitecustomize.py")
@@ -93,6 +94,7 @@ def test_an_exit_that_is_caught_keeps_no_object_alive(start, script):
 
 
 @pytest.mark.parametrize("mode", [[], ["--warm"]], ids=["cold", "warm"])
+@pytest.mark.quick
 def test_stacks_of_all_threads_while_the_gil_is_held(start, script, mode):
     body = """
         import re, threading
@@ -165,6 +167,7 @@ WAYS["child"] = ["python", "-c", "import subprocess, sys; sys.exit(subprocess.ca
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.quick
 def test_the_interpreters_objects_stay_its_own(start, script, way):
     start("ptlaunch", "--per-node", "--", *way, script(ITS_OWN_OBJECTS, "")).succeeds()
 
@@ -187,6 +190,7 @@ def test_a_python_that_is_no_rank_has_no_thread(start, script, way):
     assert start("ptlaunch", "--per-node", "--", *WAYS[way], path).succeeds().out == "1\n"
 
 
+@pytest.mark.quick
 def test_a_subinterpreter_gets_no_probe(start, script):
     pytest.importorskip("_testcapi")
     inside = "import os; os.write(1, b'%d' % len(os.listdir('/proc/self/task')))"

@@ -38,6 +38,7 @@ def test_garbage_that_holds_a_thread_local(start, script, touch, python, audited
 
 @every_python
 @pytest.mark.parametrize(("seed", "more"), [(1, []), (2, []), (3, ["audited"])])
+@pytest.mark.quick
 def test_a_soak_of_questions(start, touch, python, seed, more):
     dice = random.Random(seed)
     with probes.Launcher(start.folder) as launcher:
@@ -47,7 +48,7 @@ def test_a_soak_of_questions(start, touch, python, seed, more):
             question = dice.randrange(2 * readings.NCCL_ENTRIES)
             reading = line.ask(question)
             assert reading and not reading.get("only_stacks"), repr(worker)
-            assert line.ask(readings.STACK_SAMPLE | readings.CLOSELY)["sample"].keys() >= {"counts"}, repr(worker)
+            assert line.ask(readings.STACK_SAMPLE | readings.CLOSELY)["stack_sample"].keys() >= {"counts"}, repr(worker)
             assert question == readings.PULSE or reading["look"].keys() & {"stack", "dump"}
         until(lambda: line.ask(readings.LOOK)["look"]["has_run"] and line.ask(readings.LOOK)["look"]["has_run"])
         touch("finish")

@@ -12,6 +12,7 @@ from tests.lab.processes import until
 PIPED = ("bash", "-c", 'exec "$@" 2> >(exec cat >&2)', "-")
 
 
+@pytest.mark.quick
 def test_every_byte_arrives_and_memory_is_bounded(start, script, touch):
     body = "import random\ndice = random.Random(1)\nfor _ in range(40): sys.stderr.buffer.write(dice.randbytes(2**20))"
     job = start(*PIPED, "ptlaunch", script(f"{body}\nsys.stderr.flush(); say('written'); wait_for('finish')"))
@@ -88,6 +89,7 @@ def test_long_lines_of_an_inner_launchers_ranks_stay_whole_in_a_file(start, scri
     ],
     ids=["made-non-blocking", "a-signal-during-a-write"],
 )
+@pytest.mark.quick
 def test_a_log_file_loses_nothing(start, script, hazard):
     body = f"{hazard}\nfor _ in range(100): sys.stdout.write('x' * 200_000 + '\\n')\nsignal.alarm(0)"
     job = start("ptlaunch", "--per-node", script(body), stderr=subprocess.STDOUT)

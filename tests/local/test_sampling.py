@@ -27,6 +27,7 @@ def job(start, script):
     return job
 
 
+@pytest.mark.quick
 def test_a_profile_has_each_ranks_line_even_with_the_routine_sampling_off(job, start, touch, tmp_path):
     running = job("--slow-report=off")
     profile = json.loads(start("ptlaunch", "stacks", "--sample=1s", "--json").succeeds().out)

@@ -56,6 +56,7 @@ def test_sigterm_reaches_a_wrapper_whose_python_has_just_exited(start, python):
     ],
     ids=["raises", "crashes", "exits", "interrupts-itself"],
 )
+@pytest.mark.quick
 def test_a_rank_that_fails_while_saving_is_in_the_verdict(start, script, handler, named):
     body = f'def save(*_): {handler}\nsignal.signal(15, save); say("up"); time.sleep(600)'
     job = start("ptlaunch", "--per-node", script(body))

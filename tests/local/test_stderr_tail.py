@@ -24,6 +24,7 @@ ECC = "RuntimeError('CUDA error: uncorrectable ECC error encountered')"
     ],
     ids=["exit-text", "hostile", "c-assert", "raises-then-aborts"],
 )
+@pytest.mark.quick
 def test_the_reason_is_in_the_verdict(start, script, body, exit_code, code, said):
     start("ptlaunch", script(body)).fails(exit_code, code, said)
 
@@ -39,6 +40,7 @@ def test_an_uncaught_cpp_exception(start, script, tmp_path):
 
 
 @pytest.mark.parametrize("way", [[], ["--no-probe"], ["--", "sh", "-c", 'python "$@"; exit', "-"]], ids=str)
+@pytest.mark.quick
 def test_a_usage_error_is_named_and_not_retried(start, script, way):
     job = start("ptlaunch", "--max-restarts=3", *way, script(USAGE + "parser.parse_args()"), "--lr=fast")
     job.fails(2, "worker-exit", "usage error", "invalid float value: 'fast'")

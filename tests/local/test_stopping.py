@@ -19,6 +19,7 @@ def has_saved_for_seconds(tmp_path, seconds):
     until(lambda: (tmp_path / "saved").exists() and (tmp_path / "saved").read_text().count("part") > 10 * seconds)
 
 
+@pytest.mark.quick
 def test_a_rank_that_has_raised_finishes_its_save_and_its_peer_is_left_alone(start, script, touch, tmp_path):
     body = """
         import threading
@@ -44,6 +45,7 @@ def test_one_that_writes_nothing_is_killed_and_the_verdict_says_so(start, script
     assert "killing rank 0" in job.err
 
 
+@pytest.mark.quick
 def test_after_a_peers_failure_a_handler_has_all_its_time(start, script, touch, tmp_path):
     body = """
         if rank: wait_for("up"); raise ValueError("bad batch")
@@ -75,6 +77,7 @@ if rank:
 """
 
 
+@pytest.mark.quick
 def test_a_rank_that_stands_in_a_dead_collective_is_ended_sooner(start, script):
     body = FAILS_UNNOTICED + 'signal.signal(15, lambda *_: None); touch("up"); dist.all_reduce(x)'
     job = start("ptlaunch", "--warm", "--nproc-per-node=2", "--shutdown-timeout=1h", script(body, scripts.GROUP))

@@ -37,6 +37,7 @@ FILL = {"bytes": 'cat /dev/zero > "$TMPDIR/bytes"', "inodes": "while mktemp; do 
 
 
 @pytest.mark.parametrize("fill", FILL.values(), ids=FILL)
+@pytest.mark.quick
 def test_a_full_tmp(start, script, small_tmp, fill):
     path = script("os.system('ptlaunch status --check --pid %d' % os.getppid())")
     job = start(*small_tmp, "sh", "-c", f"({fill}) >/dev/null 2>&1; exec ptlaunch {path}")
@@ -99,6 +100,7 @@ def test_a_log_whose_reader_has_gone(start, script, code):
 
 
 @pytest.mark.parametrize("blocking", [True, False])
+@pytest.mark.quick
 def test_a_stalled_reader_holds_up_nothing_and_then_gets_every_line(start, script, touch, blocking):
     with full_pipe(blocking) as (reading, writing):
         job = start("ptlaunch", "--per-node", "--max-restarts=1", script(FAILS_ONCE), stderr=writing)
@@ -200,7 +202,9 @@ def test_a_lasting_failure_to_spawn_is_the_nodes_and_costs_a_restart(start, tmp_
 
 @pytest.mark.parametrize("limit", [20, 32])
 def test_too_few_descriptors(start, limit):
-    job = start("prlimit", f"--nofile={limit}", "ptlaunch", "--nproc-per-node=24", "--", "sleep", "600")
+    job = start(
+        "prlimit", f"--nofile={limit}", "ptlaunch", "--nproc-per-node=24", "--shutdown-timeout=2", "--", "sleep", "600"
+    )
     job.fails(201, "spawn-failed", "Too many open files", "ulimit -n")
 
 
@@ -215,7 +219,7 @@ def test_a_low_soft_limit_on_descriptors_is_only_the_workers(start):
 
 def test_a_child_with_its_own_session_and_no_environment_is_ended(start, script):
     body = 'import subprocess; say(subprocess.Popen(["/bin/sleep", "600"], env={}, start_new_session=True).pid)'
-    job = start("ptlaunch", "--per-node", script(body)).succeeds()
+    job = start("ptlaunch", "--per-node", "--shutdown-timeout=1", script(body)).succeeds()
     assert f"left running: sleep ({job.out.strip()})" in job.err and not psutil.pid_exists(int(job.out))
 
 
@@ -238,6 +242,7 @@ def make_unkillable():
 
 
 @pytest.mark.parametrize("restarts", [0, 1])
+@pytest.mark.quick
 def test_an_unkillable_worker_is_named_and_no_attempt_starts_beside_it(start, script, touch, make_unkillable, restarts):
     body = 'say("up", attempt, rank, os.getpid()); wait_for("go")\nif attempt == 0: time.sleep(600 * rank); sys.exit(3)'
     job = start("ptlaunch", "--nproc-per-node=2", "--shutdown-timeout=1", f"--max-restarts={restarts}", script(body))
@@ -280,7 +285,10 @@ def test_a_bug_in_side_work_is_a_warning(start, script, touch, bug):
     assert job.warnings == ["internal-error"] * places
 
 
-@pytest.mark.parametrize("place", ["rollcall.member.Member", "rollcall.lead.Lead", "workers.group.WorkerGroup"])
+@pytest.mark.parametrize(
+    "place", ["rollcall.member.member.Member", "rollcall.lead.lead.Lead", "workers.group.WorkerGroup"]
+)
+@pytest.mark.quick
 def test_a_bug_in_vital_work_lets_the_workers_save_and_is_reported(start, script, touch, place):
     module, _, kind = f"ptlaunch.{place}".rpartition(".")
     bug = f"import os; from {module} import {kind} as K; plain = K.tick\n"

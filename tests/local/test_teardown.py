@@ -45,6 +45,7 @@ def test_exit_handlers_run_and_files_are_flushed(start, script, tmp_path, mode):
     assert "from Python" in job.out and "from C" in job.out and (tmp_path / "torn-down").exists()
 
 
+@pytest.mark.quick
 def test_finalizers_generators_and_exit_handlers_in_c_run(run, tmp_path):
     if not shutil.which("cc"):
         unavailable("this needs a C compiler")

@@ -13,6 +13,7 @@ WAS_WARM = 'say("warm", "torch._dynamo" in sys.modules)\n'
 READ_BY_CUDA_BUILDS = ("TORCH_BLAS_PREFER_CUBLASLT", "TORCH_LINALG_PREFER_CUSOLVER", "TRITON_INTERPRET")
 
 
+@pytest.mark.quick
 def test_the_example_gives_the_same_checkpoint_warm_and_cold(start, tmp_path):
     for name, mode in (("warm", ["--warm"]), ("cold", [])):
         job = start("ptlaunch", *mode, "--nproc-per-node=2", TRAIN, "--steps=10", f"--checkpoint={name}/model.pt")
@@ -57,6 +58,7 @@ def test_atexit_late_threads_multiprocessing_and_thread_pools(start, script):
         ("env python job.py", "not a Python script"),
     ],
 )
+@pytest.mark.quick
 def test_it_starts_cold_and_says_why_once(start, script, command, why):
     script(WAS_WARM + 'os.environ["PYTORCH_JIT"] = "0"')
     job = start("ptlaunch", "--warm", "--nproc-per-node=2", "--", *command.split()).succeeds(quietly=False)

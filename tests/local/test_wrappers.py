@@ -23,6 +23,7 @@ signal.signal(signal.SIGTERM, save); say("up"); time.sleep(600)
     ],
     ids=["plain", "sweep", "exit-trap", "forwards", "nested"],
 )
+@pytest.mark.quick
 def test_the_script_saves_and_then_the_wrapper_stops_too(start, script, touch, shell, wrapper, last):
     script(SAVES)
     job = start("ptlaunch", "--shutdown-timeout=1h", "--", shell, "-c", wrapper)
@@ -81,6 +82,7 @@ def test_it_says_what_it_ends_after_a_success(start):
 
 
 @pytest.mark.parametrize(("detach", "code"), [("nohup", 0), ("setsid", 0), ("setsid", 3)])
+@pytest.mark.quick
 def test_an_upload_that_is_left_running_may_end(start, touch, tmp_path, detach, code):
     upload = "until [ -e finish ]; do sleep 0.1; done; touch uploaded"
     job = start(

@@ -58,6 +58,7 @@ def test_plain_python_behind_a_firewall(lab, script):
         ("dist.init_process_group('gloo')\nif rank: time.sleep(600)\ndist.barrier()", "collective-stalled"),
     ],
 )
+@pytest.mark.quick
 def test_plain_torchrun_with_a_stuck_rank(lab, script, body, code):
     pod, path = lab.pod("solo"), script("say('up')\n" + body, scripts.TORCH)
     pod.run("torchrun", "--nproc-per-node=2", path).says("^up", 2)
@@ -78,6 +79,7 @@ def test_it_is_safe_and_quiet_beside_a_healthy_job(lab, script, touch, launcher)
         node.succeeds()
 
 
+@pytest.mark.quick
 def test_doctor_job_checks_a_real_all_reduce(lab):
     for node in lab.job(2, "doctor", "--job"):
         assert "all-reduce of 2 ranks on gloo: the sum is right; latency" in node.succeeds(quietly=False).out

@@ -45,6 +45,7 @@ def one_world(size):
     return [f"trains {rank} of {size}" for rank in range(size)]
 
 
+@pytest.mark.quick
 def test_a_wrapper_with_torchrun_inside_runs_once_and_is_one_world(run, script):
     script(TRAINS, scripts.GROUP)
     nodes = run(2, script(WRAPPER, "", "train.sh"), N=1, PET_NPROC_PER_NODE=2)
@@ -119,6 +120,7 @@ def test_per_worker_forces_the_other_way(start, script, tmp_path):
     assert sorted(job.out.splitlines()) == ["launcher of 0", "launcher of 1"]
 
 
+@pytest.mark.quick
 def test_a_script_that_fixes_its_own_world_is_not_distributed(run, script):
     nodes = run(2, script(SPAWNS.format(place=ON_ITS_OWN, body=TRAINS, method="fork"), scripts.TORCH))
     for node in nodes:
@@ -156,6 +158,7 @@ def test_an_exception_under_torchrun_is_every_nodes_verdict_and_is_retried(run, 
     ],
     ids=["raises", "crashes", "is-killed"],
 )
+@pytest.mark.quick
 def test_a_spawned_ranks_failure(lab, script, fault, code, said):
     body = f"dist.barrier(); time.sleep(1.5)\n    if index: {fault}\n    dist.barrier()"
     path = script(SPAWNS.format(place=IN_THE_JOB, body=body, method="fork"), scripts.TORCH)
@@ -217,6 +220,7 @@ def test_a_failure_that_the_wrapper_gets_over_ends_nothing_and_a_killed_launcher
 URL = f'dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)\n{TRAINS}'
 
 
+@pytest.mark.quick
 def test_a_script_that_is_given_the_master_port(lab, script):
     path = script(URL, scripts.TORCH)
     nodes = [

@@ -32,6 +32,7 @@ def finish(touch, *nodes):
         assert "up 0" in one.succeeds(quietly=False).out
 
 
+@pytest.mark.quick
 def test_missing_nodes(lab, node):
     pods = lab.job_pods(3)
     nodes = [node(pods[0], 0, 4, "--join-timeout=12"), node(pods[2], 2, 4)]
@@ -116,6 +117,7 @@ def test_plain_torchrun_as_the_master(lab, node):
     node(worker, 1, 2, "--join-timeout=4").fails(200, "not-a-lead", "plain torchrun")
 
 
+@pytest.mark.quick
 def test_another_version_of_the_protocol(lab, light_node):
     master, worker = lab.job_pods(2)
     master.run("python", "-c", SERVER, '{"ptlaunch": 99, "release": "7.1"}\n').says("listening")
@@ -144,6 +146,7 @@ def test_port_in_use(lab, script):
     ],
     ids=["only-master-port", "one-way", "mtu"],
 )
+@pytest.mark.quick
 def test_a_broken_path_is_named_on_every_node_until_it_clears(make_lab, light_node, touch, ipv6, walled, rule, picture):
     pods = make_lab(ipv6=ipv6).job_pods(3)
     pods[walled].firewall(rule)

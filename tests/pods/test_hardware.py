@@ -48,6 +48,7 @@ def finish(touch, nodes):
         one.succeeds(quietly=False)
 
 
+@pytest.mark.quick
 def test_an_elastic_job_loses_a_gpu_and_trains_on_without_its_node(lab, script, gpus, touch):
     body = scripts.LOOP.replace(
         "    step += 1", "    assert not os.path.exists(os.environ['FAKE_STATE'] + '/dead')\n    step += 1"
@@ -190,6 +191,7 @@ def with_adapters(folder):
     return ["sh", "-ec", script, "-"]
 
 
+@pytest.mark.quick
 def test_a_slow_port_is_warned_of_and_a_broken_link_explains_a_lost_peer(node, gpus, touch, tmp_path):
     for rank, rate in enumerate((400, 100)):
         write_port(tmp_path / f"root{rank}", "mlx5_0", rate=rate)

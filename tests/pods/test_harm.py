@@ -26,6 +26,7 @@ def test_a_cut_at_the_very_end_fails_no_finished_node(lab, script, touch):
     assert "gone on without" not in member.err
 
 
+@pytest.mark.quick
 def test_a_launcher_that_is_paused_while_its_workers_finish_is_waited_for(lab, script, touch):
     lead, member = lab.job(2, "--per-node", "--node-timeout=3", script(scripts.HOLD))
     all_up([lead, member])

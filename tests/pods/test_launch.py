@@ -22,6 +22,7 @@ def test_the_example_trains_with_3_and_1_workers_and_a_late_name(lab):
 
 
 @pytest.mark.parametrize("mode", ["--no-roll-call", "--exec"])
+@pytest.mark.quick
 def test_unlike_nodes_and_a_late_name_without_the_roll_call(lab, script, mode):
     (master, worker), path = lab.job_pods(2, published=False), script("say(rank, world)")
     first = master.run("ptlaunch", mode, "--nproc-per-node=3", path, **pytorchjob(0, 2))
@@ -39,6 +40,7 @@ def test_ipv6_only(make_lab, script, mode):
         assert not set(node.warnings) - {"master-refused"}
 
 
+@pytest.mark.quick
 def test_a_healthy_job_is_quiet_and_its_master_never_needs_its_own_name(lab, script):
     pods = lab.job_pods(3, published=False)
     nodes = lab.job(3, script(scripts.SUM, scripts.GROUP), pods=pods[:1], MASTER_ADDR="bert-master-0.nowhere")
@@ -60,6 +62,7 @@ def test_pods_that_start_together_cause_no_cached_miss(lab, script):
 
 
 @pytest.mark.parametrize("by", ["its SRV record", "other flags"])
+@pytest.mark.quick
 def test_a_late_master_is_found_past_a_cached_miss(lab, by):
     lab.dns.is_new = by == "other flags"
     lab.dns.remembers_misses = True
@@ -92,6 +95,7 @@ def test_a_loopback_master_fails_at_once(lab):
 
 
 @pytest.mark.parametrize("mode", [[], ["--exec"]], ids=str)
+@pytest.mark.quick
 def test_a_task_per_slot_keeps_the_schedulers_ranks(lab, script, mode):
     path = script(
         'dist.all_reduce(x); say(rank, os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"], int(x[0]))'

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.lab.monitoring import await_stages, events_in, get, named, scrape, stages
 from tests.lab.pods import elastic, pytorchjob
 from tests.lab.processes import until
@@ -15,6 +17,7 @@ def last_line(node):
     return node.succeeds(quietly=False).err.splitlines()[-1]
 
 
+@pytest.mark.quick
 def test_nodes_share_a_file_and_each_ends_with_the_restarts(lab, script, touch, tmp_path):
     body = """
         say("up", attempt); wait_for(f"end{attempt}")

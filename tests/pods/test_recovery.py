@@ -64,6 +64,7 @@ def test_the_example_goes_from_3_to_2_to_3_nodes_with_no_restarts_allowed(lab):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["the-lead", "a-member"])
+@pytest.mark.quick
 def test_a_job_of_fixed_size_survives_an_eviction(lab, script, finish, victim):
     saves = 'signal.signal(15, lambda *_: sys.exit(say("saved"))); ' + scripts.HOLD
     argv = ["--survive-eviction", "--exit-codes=torchrun", "--per-node", script(saves)]
@@ -81,6 +82,7 @@ def test_a_job_of_fixed_size_survives_an_eviction(lab, script, finish, victim):
     assert endings(survivor) == [("node-left", 2), ("succeeded", 2)]
 
 
+@pytest.mark.quick
 def test_one_failure_costs_one_restart_even_with_workers_that_trap_sigterm(lab, script):
     body = """
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -130,6 +132,7 @@ def test_a_spare_outlasts_the_join_time_out_and_exits_0_with_the_job(join, finis
     assert not spare.out
 
 
+@pytest.mark.quick
 def test_a_spare_takes_a_lost_nodes_place(join, finish):
     nodes = [join(index, "1:2") for index in range(2)]
     attempt = int(nodes[1].says(r"^up (\d+) rank 1")[0])
@@ -155,6 +158,7 @@ def test_a_node_that_comes_too_late_does_not_exit_0(join, finish):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "terminated"])
+@pytest.mark.quick
 def test_the_lead_comes_back_at_a_new_address_and_learns_the_history(join, script, finish, how):
     script("if attempt == 0 and rank == 1: sys.exit(3)\n" + scripts.HOLD, name="once.py")
     options = ("3:4", "--max-restarts=1")

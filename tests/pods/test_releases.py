@@ -23,6 +23,7 @@ def earlier(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("earlier_rank", [0, 1], ids=["earlier-lead", "earlier-member"])
+@pytest.mark.quick
 def test_they_refuse_each_other_and_the_later_names_both_releases(lab, script, earlier, earlier_rank):
     path, env = script("say('trains')"), {"KUBERNETES_SERVICE_HOST": None}
     lead, member = (

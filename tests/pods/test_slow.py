@@ -34,6 +34,7 @@ def test_a_rank_that_is_a_fifth_slower_is_named_on_nodes_whose_clocks_differ(lab
     assert "on bert-worker-0 is held down by heat" in text
 
 
+@pytest.mark.quick
 def test_one_ranks_slow_loader_makes_it_a_straggler(one_node, trouble):
     text = slow.provoke([one_node("slow-input-of-one", LOADERS=1)], trouble, "straggler")
     assert "wait for rank 2" in text and "waiting for its loader" in text and line("decodes") in text

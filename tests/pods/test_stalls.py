@@ -20,6 +20,7 @@ def warned(nodes, code, *texts):
         assert all(text in warning for text in texts), warning
 
 
+@pytest.mark.quick
 def test_init_stalled_then_resumed(lab, script, touch):
     body = (
         'def download(): wait_for("finish")\nif rank == 3: download()\ndist.init_process_group("gloo")\n' + scripts.SUM
@@ -96,6 +97,7 @@ def test_a_spawning_script_that_is_forced_to_run_per_worker_is_pointed_to_per_no
     ],
     ids=["skipped", "different", "loader", "stopped", "uninterruptible", "gil"],
 )
+@pytest.mark.quick
 def test_collective_stalled(lab, script, odd, texts):
     path = script(f"dist.barrier()\nif rank == 2: {odd}  # odd\ndist.all_reduce(x)  # waits", GROUP)
     master, worker = lab.job_pods(2)
@@ -138,6 +140,7 @@ def test_all_in_one_collective_points_to_the_network(lab, script):
     warned(nodes, "collective-stalled", "2 of 2 ranks", "points to the network or NCCL")
 
 
+@pytest.mark.quick
 def test_hang_timeout_prints_stacks_and_ends_the_attempt(lab, script):
     path = script("if rank == 1: time.sleep(600)\ndist.barrier()", GROUP)
     for node in lab.job(2, "--hang-timeout=4", path):
@@ -199,6 +202,7 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.quick
 def test_no_false_alarm(lab, script, name):
     """Here the sleeps are the workload: each outlasts both limits."""
     size = 3 if name in ("pipeline", "subgroup") else 2

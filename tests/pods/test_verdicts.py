@@ -21,6 +21,7 @@ def failing(script, rank, how):
 
 
 @pytest.mark.parametrize("run", range(int(os.environ.get("TEST_REPEATS", 1))))
+@pytest.mark.quick
 def test_all_three_nodes_name_the_rank_that_raised(lab, script, run):
     rank = (run + 1) % 3
     path = failing(script, rank, "raise ValueError('empty shard')")
@@ -71,6 +72,7 @@ def test_a_script_that_catches_everything_is_not_blamed_for_exiting_first(lab, s
     agree(nodes, 1, "worker-exit", "rank 1 (node 1, bert-worker-0) exited with code 1", "ValueError: empty shard")
 
 
+@pytest.mark.quick
 def test_the_kernels_oom_kill(cgroup, lab, script):
     limited = cgroup("memory", ("memory.limit_in_bytes", str(2**30)), ("memory.max", str(2**30)))
     path = script("hoard = [b'x' * 2**24 for _ in range(256 * rank)]; time.sleep(600)")
@@ -103,6 +105,7 @@ def test_a_wrapper_whose_torchrun_keeps_to_its_node_is_not_distributed(lab, scri
 
 @pytest.mark.parametrize("lost", [0, 2], ids=["lead", "member"])
 @pytest.mark.parametrize("body", [scripts.LOOP, scripts.HOLD], ids=["training", "idle"])
+@pytest.mark.quick
 def test_a_killed_node_is_named_without_waiting_for_the_time_out(lab, script, lost, body):
     nodes = lab.job(3, "--node-timeout=1h", script(body, scripts.GROUP if body == scripts.LOOP else scripts.PLAIN))
     for node in nodes:
