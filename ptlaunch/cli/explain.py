@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
@@ -18,6 +18,8 @@ from ptlaunch.explain.history import words
 from ptlaunch.explain.history.account import Account, accounts
 from ptlaunch.explain.history.page import document, saving
 from ptlaunch.explain.logs import files
+from ptlaunch.explain.recorder import files as dump_files
+from ptlaunch.explain.recorder.job import Job
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, bad_setting
 from ptlaunch.model.phrases import counted, listing, printable
@@ -26,6 +28,7 @@ from ptlaunch.report.console import Console, render
 
 _MOST_SYMPTOMS = 20
 _MOST_ATTEMPTS = 5
+_OF_DUMPS = "give one dump of each rank of one job, under the names that torch gave them"
 _COMMAND = click.Command(
     "explain",
     params=[
@@ -34,8 +37,8 @@ _COMMAND = click.Command(
         click.Argument(["subjects"], nargs=-1, metavar="FINDING | EXIT_CODE | FILE..."),
     ],
     help=(
-        "Explains a finding or an exit code, or finds the cause in the logs, reports or events of one job "
-        "(- is standard input). Exits 1 if they show no cause."
+        "Explains a finding or an exit code, or finds the cause in the logs, reports, events or flight-recorder "
+        "dumps of one job (- is standard input). Exits 1 if they show no cause."
     ),
 )
 
@@ -97,6 +100,8 @@ def _draw(page: str, paths: Sequence[str], console: Console) -> int:
 
 
 def _find_cause(paths: Sequence[str], as_json: bool) -> int:
+    if dumps := dump_files.among(paths):
+        return _find_cause_in_dumps(dumps, paths, as_json)
     reader, records = logs.Reader(), history.Reader()
     for path in dict.fromkeys(paths):
         with _naming(path):
@@ -113,6 +118,25 @@ def _find_cause(paths: Sequence[str], as_json: bool) -> int:
         print(*map(printable, _summary(runs, records.caveats())), sep="\n  ")
     else:
         print(*map(printable, _without_a_cause(reader, symptoms)), sep="\n  ")
+    return exits.OK if cause else exits.FAILED
+
+
+def _find_cause_in_dumps(dumps: Mapping[str, Sequence[str]], given: Sequence[str], as_json: bool) -> int:
+    job, others = Job(), [path for path in given if path not in dumps]
+    if missing := next((path for path in others if path != files.STANDARD_INPUT and not os.path.exists(path)), None):
+        raise bad_setting(f"{missing} cannot be read: there is no such file", _OF_DUMPS, exits.USAGE)
+    for path in dict.fromkeys(os.path.normpath(path) for paths in dumps.values() for path in paths):
+        with _naming(path, _OF_DUMPS):
+            job.read(path)
+    unread = [f"not read, since only the dumps were: {listing(list(map(_name, others)))}"] if others else []
+    cause = job.cause()
+    if as_json:
+        document = cause and documents.finding(cause.adding(*unread))
+        sys.stdout.write(documents.dumps(cause=document, symptoms=[] if cause else [*job.gaps(), *unread]))
+    elif cause:
+        print(render(cause.adding(*unread)))
+    else:
+        print(*map(printable, [*job.summary(), *unread]), sep="\n  ")
     return exits.OK if cause else exits.FAILED
 
 
@@ -151,7 +175,8 @@ def _naming(path: str, hint: str = "") -> Iterator[None]:
 
 def _hint_for(path: str) -> str:
     if os.path.isdir(path):
-        return f"name the logs in it, as in `ptlaunch explain {os.path.join(path, '*.log')}`"
+        logs_in_it = os.path.join(path, "*.log")
+        return f"it has no flight-recorder dumps; name the logs in it, as in `ptlaunch explain {logs_in_it}`"
     if close := difflib.get_close_matches(path, PAGES, 1):
         return f"did you mean {close[0]}?"
     return "give a finding's code, an exit code, or log files; `ptlaunch explain` lists the codes"

@@ -236,7 +236,7 @@ SIGNATURES = (
     ),
     Signature(
         r"ms for (recv|send) operation to complete|Watchdog caught collective operation timeout|failed to pass"
-        r" monitoredBarrier",
+        r" monitoredBarrier|timeout watchdog detected operation timeout|(collective|NCCL) operation timed out",
         None,
         "timed out in a collective",
         "a peer was stuck, slow or in another collective; `ptlaunch stacks` shows which, while it happens",
@@ -262,7 +262,8 @@ SIGNATURES = (
     ),
     Signature(
         r"Connection closed by peer|/gloo/transport/|remote process exited or there was a network"
-        r" error|ncclRemoteError|NCCL communicator was aborted|Connection closed by remote peer",
+        r" error|ncclRemoteError|NCCL communicator was aborted|Connection closed by remote peer"
+        r"|timeout watchdog detected operation error",
         None,
         "lost its connection to a peer",
     ),

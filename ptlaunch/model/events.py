@@ -122,6 +122,11 @@ class HostsOwnStore:
 
 
 @dataclass(frozen=True)
+class BackendUnknown:
+    name: str
+
+
+@dataclass(frozen=True)
 class SignalReceived:
     number: int
     grace: float
@@ -210,6 +215,7 @@ Event = (
     | OtherWorkersStart
     | RanOnce
     | HostsOwnStore
+    | BackendUnknown
     | RankLingers
     | SignalReceived
     | SignalNotPassed

@@ -11,11 +11,12 @@ Phase = Literal["starting", "init_process_group", "running", "collective", "fini
 WAITING_PHASES = ("init_process_group", "collective")
 SAMPLING_LAG = 2.0
 """By how many seconds a wait can be longer than the samples show."""
-Doing = Literal["other", "call", "gpu-wait", "busy-in-c", "sleep", "backward", "destroy", "exit", "debugger"]
+Doing = Literal["other", "call", "gpu-wait", "busy-in-c", "sleep", "backward", "destroy", "exit", "debugger", "unknown"]
 """What a main thread is at, where that matters to a stall.
 
 A `call` is into torch.distributed, and can block. A `gpu-wait` is a call that is known to wait for the GPU, such as
-`item`. Any other call can do so too, and then spins or polls, so that it is `busy-in-c`.
+`item`. Any other call can do so too, and then spins or polls, so that it is `busy-in-c`. It is `unknown` for a rank of
+which there is only a flight recorder's dump.
 """
 
 
@@ -84,7 +85,10 @@ class Group:
 
     name: str
     started: int
-    """Operations that it has queued, ended or not. NCCL counts only collectives, and none that a graph replays."""
+    """Operations that it has queued, ended or not. NCCL counts only collectives, and none that a graph replays.
+
+    It is negative if a dump does not show it.
+    """
     members: tuple[int, ...] | None = None
     """None for a group of the whole world, and for one too large to list."""
     size: int | None = None
@@ -93,12 +97,15 @@ class Group:
     position: int | None = None
     """This rank's number within it."""
     nccl: bool = False
+    """Its backend is NCCL, or is taken to queue its operations on a device as NCCL does."""
     timeout: float | None = None
     """After which NCCL's watchdog ends a rank whose operation has not ended."""
     recorded: bool = False
     """Whether the flight recorder follows it."""
     last_recorded: int = 0
     """The number of the operation that NCCL's recorder saw last."""
+    unknown_backend: str | None = None
+    """The name of its backend's class, if the probe does not know it."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,12 @@ class Operation:
     sends_to: tuple[int, ...] = ()
     receives_from: tuple[int, ...] = ()
     """Peers, by their position in the group."""
+    has_started: bool = False
+    """Its GPU has begun it. Only TORCH_NCCL_ENABLE_TIMING shows that."""
+    may_lack_older: bool = False
+    """The recorder may have overwritten older ones that have not ended either."""
+    may_be_in_a_batch: bool = False
+    """It is a transfer, and the recorder does not say whether those that follow it were queued with it."""
 
     @property
     def is_transfer(self) -> bool:
@@ -241,13 +254,20 @@ class RankView:
 
     @property
     def label(self) -> str:
-        return f"rank {self.rank} (node {self.node_rank}, {self.host})"
+        return f"rank {self.rank}" if self.is_from_a_dump else f"rank {self.rank} (node {self.node_rank}, {self.host})"
+
+    @property
+    def is_from_a_dump(self) -> bool:
+        """Its node and its host are then unknown."""
+        return self.sample.doing == "unknown"
 
     @property
     def has_run_to_its_end(self) -> bool:
         return (self.phase == "finished" and not self.has_an_unknown_end) or self.sample.doing == "exit"
 
     def blame(self, finding: Finding) -> Finding:
+        if self.is_from_a_dump:
+            return replace(finding, rank=self.rank)
         return replace(finding, rank=self.rank, node_rank=self.node_rank, host=self.host)
 
     @property

@@ -6,6 +6,9 @@ import contextlib
 import sys
 from typing import Any
 
+from . import backends
+from .backends.base import Backend
+
 _MOST_GROUPS = 64
 _MOST_MEMBERS = 128
 
@@ -45,37 +48,42 @@ def world() -> dict[str, int | None] | None:
     return {}
 
 
-def _named_groups() -> list[tuple[Any, str]]:
+def in_use() -> list[Backend]:
+    """The backend of each group."""
+    return [backends.of(group, str(name)) for group, name in _named_groups()]
+
+
+def _named_groups() -> list[tuple[Any, Any]]:
     return list(getattr(_world(), "pg_names", {}).items())[:_MOST_GROUPS]
 
 
 def counts() -> list[int | None]:
     """How many operations each group has started; None where its backend does not count."""
-    return [_started(group) for group, _ in _named_groups()]
+    return [_count(group, name) for group, name in _named_groups()]
 
 
-def counts_of_nccl() -> dict[int, int]:
-    """By the backend's uid."""
-    uids = ((_nccl_facts(group).get("uid"), group) for group, _ in _named_groups())
-    return {uid: _started(group) or 0 for uid, group in uids if uid is not None}
-
-
-def _started(group: Any) -> int | None:
-    try:
+def _count(group: Any, name: Any) -> int | None:
+    try:  # this is asked for in every sample, and nearly every backend has it
         return int(group._get_sequence_number_for_group())
     except Exception:
-        return None
+        with contextlib.suppress(Exception):
+            return backends.of(group, str(name)).count()
+    return None
 
 
-def describe() -> list[dict[str, Any]]:
+def describe(groups: list[Backend]) -> list[dict[str, Any]]:
     described = []
-    for group, name in _named_groups():
-        facts: dict[str, Any] = {"name": str(name), "started": _started(group) or 0}
+    last_queued: dict[object, dict[int, int]] = {None: {}}
+    for backend in groups:
+        facts: dict[str, Any] = {"name": backend.name, "started": _count(backend.group, backend.name) or 0}
         described.append(facts)
         with contextlib.suppress(Exception):
-            facts.update(_membership(group))
+            facts.update(_membership(backend.group))
         with contextlib.suppress(Exception):
-            facts.update(_nccl_facts(group))
+            if backend.recorder and backend.recorder not in last_queued:
+                last_queued[backend.recorder] = backend.recorder.last_queued()
+        with contextlib.suppress(Exception):
+            facts.update(backend.facts(last_queued.get(backend.recorder, {})))
     return described
 
 
@@ -89,16 +97,6 @@ def _membership(group: Any) -> dict[str, Any]:
         "first": next(iter(ranks)),
         "position": group.rank(),
     }
-
-
-def _nccl_facts(group: Any) -> dict[str, Any]:
-    for device in group._device_types:
-        backend = group._get_backend(device)
-        backend = getattr(backend, "wrapped_pg", backend)  # as with TORCH_DISTRIBUTED_DEBUG=DETAIL
-        if type(backend).__name__ == "ProcessGroupNCCL":
-            timeout = backend.options._timeout.total_seconds()
-            return {"nccl": True, "timeout": timeout, "uid": getattr(backend, "uid", None)}
-    return {}
 
 
 def built_an_optimizer() -> bool:

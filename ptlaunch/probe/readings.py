@@ -7,7 +7,9 @@ import sys
 import time
 from typing import Any
 
-from . import errors, frames, groups, recorder, stacks
+from . import backends, entries, errors, frames, groups, stacks
+from .backends.base import Backend
+from .backends.gloo import Gloo
 from .descriptors import StackFile
 from .tripwire import Tripwire
 
@@ -29,12 +31,28 @@ _LONGEST_CODE = 2**15
 """In bytes. Generated code can be longer, and would take too long to read for a sample."""
 
 
+class _Recorded:
+    """What the recorders' entries show. They are read once in a stall, however often it is looked at."""
+
+    def __init__(self, state: object, in_use: list[Backend], of_gpus_too: bool) -> None:
+        self.state = state
+        self.unfinished: list[dict[str, Any]] = []
+        self.last_numbers: dict[str, int] = {}
+        for recorder in backends.recorders(in_use):
+            if of_gpus_too or not recorder.is_of_a_gpu:
+                found = recorder.entries_in_a_stall([backend for backend in in_use if backend.recorder is recorder])
+                self.unfinished += entries.unfinished(found, recorder.last_completed())
+                if recorder.numbers_apart:
+                    self.last_numbers.update(entries.last_numbers(found))
+
+
 class Reader:
     def __init__(self, main: int, stack_file: StackFile) -> None:
         self._main, self._stack_file = main, stack_file
         self._tripwire = Tripwire()
         self._last_counts: list[int | None] = []
-        self._unfinished: dict[int, tuple[object, list[dict[str, Any]]]] = {}
+        self._recorded: dict[bool, _Recorded] = {}
+        """What was last read, with the GPUs' recorders and without them."""
 
     def answer(self, question: int) -> dict[str, Any]:
         if question & STACK_SAMPLE:
@@ -59,7 +77,7 @@ class Reader:
             "takes_signal": self._stack_file.takes_signal(),
         }
         if counts and counts == self._last_counts:
-            reading["recorder"] = recorder.digest()
+            reading["recorder"] = _digest(groups.in_use())
         self._last_counts = counts
         return reading
 
@@ -114,7 +132,8 @@ class Reader:
         return look
 
     def _in_groups(self, question: int) -> dict[str, Any]:
-        described = groups.describe()
+        in_use = groups.in_use()
+        described = groups.describe(in_use)
         has_begun = groups.has_ever_initialised() or groups.built_an_optimizer()
         look: dict[str, Any] = {"groups": described, "has_begun": has_begun, "world": groups.world()}
         if question & CLOSELY:
@@ -123,34 +142,29 @@ class Reader:
             return look
         look["captured_a_graph"] = groups.captured_a_graph()
         with contextlib.suppress(Exception):  # the recorder's format is torch's own
-            last_queued, follows_gloo = recorder.last_queued(), recorder.follows_gloo()
-            for group in described:
-                group["last_recorded"] = last_queued.get(group.get("uid", -1), -1)
-                group["recorded"] = group["last_recorded"] >= 0 if group.get("nccl") else follows_gloo
-            look["gloo_is_busy"] = recorder.gloo_is_busy()
+            look["gloo_is_busy"] = Gloo.recorder.is_busy()
+            state = (_digest(in_use), groups.counts())
             if question & CLOSELY:
-                look["unfinished"] = self._unfinished_operations(question & NCCL_ENTRIES, described)
+                look["unfinished"] = self._read_entries(state, in_use, bool(question & NCCL_ENTRIES)).unfinished
+            latest = self._recorded.get(True)
+            for group in described:
+                if latest and latest.state == state and group["name"] in latest.last_numbers:
+                    group["started"] = group["last_recorded"] = latest.last_numbers[group["name"]]
         return look
 
-    def _unfinished_operations(self, with_nccl: int, described: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The entries are read once in a stall, however often it is looked at."""
-        state = (recorder.digest(), groups.counts())
-        if with_nccl not in self._unfinished or self._unfinished[with_nccl][0] != state:
-            uids = {group["uid"] for group in described if "uid" in group}
-            of_nccl = recorder.unfinished_of_nccl(uids) if with_nccl else []
-            self._unfinished[with_nccl] = state, of_nccl + recorder.unfinished_of_gloo()
-        return self._unfinished[with_nccl][1]
+    def _read_entries(self, state: object, in_use: list[Backend], of_gpus_too: bool) -> _Recorded:
+        if of_gpus_too not in self._recorded or self._recorded[of_gpus_too].state != state:
+            self._recorded[of_gpus_too] = _Recorded(state, in_use, of_gpus_too)
+        return self._recorded[of_gpus_too]
+
+
+def _digest(in_use: list[Backend]) -> int:
+    """Changes whenever a recorded operation is queued or ends, transfers included."""
+    return hash(b"".join(recorder.dump() for recorder in backends.recorders(in_use)))
 
 
 def _queued_a_transfer() -> bool:
-    """NCCL numbers its transfers apart, and records the last number of either kind. gloo counts and never records them.
-
-    A collective is counted a moment before it is recorded, so now and then this is wrong.
-    """
-    before = groups.counts_of_nccl()
-    if not before:
-        counted = sum(count or 0 for count in groups.counts())
-        return 0 < recorder.queued_on_gloo() < counted
-    recorded = recorder.last_queued()
-    after = groups.counts_of_nccl() if recorded else {}
-    return any(recorded.get(uid, -1) > 0 and not before[uid] - 2 <= recorded[uid] <= after[uid] for uid in after)
+    """In a job on GPUs, only their backend counts."""
+    in_use = groups.in_use()
+    recorder = max(backends.recorders(in_use), key=lambda recorder: recorder.is_of_a_gpu)
+    return recorder.queued_a_transfer([backend for backend in in_use if backend.recorder is recorder])

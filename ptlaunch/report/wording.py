@@ -57,6 +57,8 @@ def of(event: e.Event) -> list[Finding | str]:
             return ["the command never asked for its rank, so it has run once (--per-worker runs it for each GPU)"]
         case e.HostsOwnStore(port):
             return [f"the script hosts its own store at port {port}, as it would without torchrun"]
+        case e.BackendUnknown(name):
+            return [f"ptlaunch does not know the backend {name}, so it can tell a stall only by counts and stacks"]
         case e.SignalReceived(number, grace):
             return [f"{exits.signal_name(number)}: the workers have {phrases.seconds(grace)} to end"]
         case e.SignalNotPassed(number, ranks):

@@ -38,6 +38,8 @@ class Probes:
         self._workers: dict[int, tuple[Worker, Listener]] = {}
         self.has_asked_for_its_rank = False
         """The command has asked for its rank, in this attempt or an earlier one."""
+        self.unknown_backends: set[str] = set()
+        """Those that the log has told of."""
         # Each takes a descriptor, and the launcher needs the rest for the job.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_children = _MOST_CHILDREN if limit < 0 else min(_MOST_CHILDREN, limit // 4)

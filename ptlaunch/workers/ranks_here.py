@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-from ptlaunch.model.events import HostsOwnStore, OtherWorkersStart
+from ptlaunch.model.events import BackendUnknown, HostsOwnStore, OtherWorkersStart
 from ptlaunch.model.plan import Assignment, Rule
 from ptlaunch.model.ranks import Joined
 from ptlaunch.model.readings import Step, Update
@@ -138,9 +138,17 @@ class RanksHere:
         if update.own_store and not self._has_told_of_own_store:
             self._has_told_of_own_store = True
             self._services.events.emit(HostsOwnStore(update.own_store))
+        self._tell_of_unknown_backends(python)
         if update.reading or update.joining:
             self._census.take(python, self._may_be_a_rank(python))
         self._on_news(worker)
+
+    def _tell_of_unknown_backends(self, python: Interpreter) -> None:
+        told = self._services.probes.unknown_backends
+        for group in python.progress.sample.groups:
+            if group.unknown_backend and group.unknown_backend not in told:
+                told.add(group.unknown_backend)
+                self._services.events.emit(BackendUnknown(group.unknown_backend))
 
     def disconnected(self, worker: Worker, python: Interpreter) -> None:
         worker.disconnected(python)

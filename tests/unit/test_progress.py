@@ -14,7 +14,7 @@ from ptlaunch.model.readings import Look, Reading
 from ptlaunch.model.settings import Settings
 from ptlaunch.model.usage import ThreadUsage, Usage
 from ptlaunch.plan import recorder as recorder_setting
-from ptlaunch.probe import recorder
+from ptlaunch.probe.entries import unfinished
 from tests.lab.processes import ROOT
 
 STACK = (Frame("train.py", 9, "main"),)
@@ -171,7 +171,7 @@ def test_the_stack_signal_is_sent_only_if_no_frame_can_change(probe, others, is_
 def test_the_unfinished_operations_of_a_recorded_dump():
     """A batch of transfers has ended, though its entries do not say so. Another has not, nor has what follows it."""
     entries = map(json.loads, (ROOT / "tests/fixtures/recorder.jsonl").read_text().splitlines())
-    found = [(o["group"], o["name"], o["sends_to"], o["receives_from"]) for o in recorder.unfinished(list(entries))]
+    found = [(o["group"], o["name"], o["sends_to"], o["receives_from"]) for o in unfinished(list(entries), {})]
     assert found == [
         ("0", "batch_isend_irecv", [1], [2]),
         ("1", "send", [1], []),

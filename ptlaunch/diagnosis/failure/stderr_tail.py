@@ -18,7 +18,8 @@ _PREFIX = re.compile(r"(?:\[default\d+\]: ?)?(?:\[rank(\d+)\]: ?)?")
 _GROUPS_RANK = re.compile(r"\[PG (?:ID )?0 [^\]]{0,60}Rank (\d+)\]")
 _WATCHDOGS = "watchdog thread terminated with exception:"
 _GAVE_UP = re.compile(
-    r"found async exception when checking for NCCL errors:|raised the following async exception:|" + _WATCHDOGS
+    r"found async exception when checking for NCCL errors:|raised the following async exception:|"
+    r"Aborting process on rank \d+ due to (?:timeout|error) -|" + _WATCHDOGS
 )
 _WHAT = "what():"
 _LAST_ERROR = "Last error:"

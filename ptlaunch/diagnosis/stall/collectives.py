@@ -34,6 +34,7 @@ _NETWORK_OR_GPU_HINT = (
     "suspect the network or a GPU: look for Xids in each node's dmesg and for a kernel that never ends, "
     "rerun with NCCL_DEBUG=INFO, and run `ptlaunch doctor --job`; if kernels this long are meant, raise the limits"
 )
+_BEHIND_HINT = "suspect that GPU: look for an Xid in its node's dmesg, and for a CUDA error or a kernel that never ends"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Stall:
     def ends(self) -> list[int]:
         """The ranks that are waited for, and wait for nobody."""
         return sorted(set().union(*{wait.awaited for wait in self.waits}) - self.wait_of.keys())
+
+    @cached_property
+    def behind(self) -> dict[int, Operation]:
+        return waits.behind(self.ranks)
 
     def headline(self, counted: Sequence[Wait], otherwise: str = "a collective") -> str:
         calls = {wait.call for wait in counted}
@@ -93,7 +98,12 @@ def unlike_transfers(stall: Stall) -> Finding | None:
             continue
         for partner in (stall.wait_of[rank] for rank in wait.partners if rank in stall.wait_of):
             sent, received = wait.operations[0], partner.operations[0]
-            if received.name == "recv" and _size(sent) != _size(received):
+            is_its_other_end = received.name == "recv" and partner.partners == {sender}
+            if (
+                is_its_other_end
+                and not (_may_be_several(wait) or _may_be_several(partner))
+                and _size(sent) != _size(received)
+            ):
                 evidence = [
                     f"{stall.views[sender].label} queued send of {_size(sent)}",
                     f"{partner.waiters[0].label} queued recv of {_size(received)}",
@@ -124,12 +134,17 @@ def absent_ranks(stall: Stall) -> Finding | None:
     unseen = [rank for rank in stall.ends if rank not in stall.views]
     # One that does not answer may have come since it last did.
     culprits = [view for view in seen if not view.stillness.unanswered] or seen
+    if not culprits and stall.ranks[0].is_from_a_dump:
+        message = f"{stall.headline(stall.waits)}; the dumps that could show for whom are missing"
+        hint = "give the dumps of all ranks; if a rank wrote none, read its log, since it may have died or been stuck"
+        return Finding(_CODE, message, hint, tuple(places.lines(_waiters(stall.waits))))
     if not culprits:
         hint = "read the logs of the nodes that cannot be seen from here"
         message = f"{stall.headline(stall.waits)} for {phrases.numbered('rank', unseen)}"
         return Finding(_CODE, message, hint, (*places.lines(_waiters(stall.waits)), *places.lines_of_unseen(unseen)))
     unsure = [view for view in seen if view.stillness.unanswered != culprits[0].stillness.unanswered]
-    return _waiting_for(stall, culprits).adding(*places.lines(unsure), *places.lines_of_unseen(unseen))
+    finding = _waiting_for(stall, culprits).adding(*places.lines(unsure))
+    return finding if culprits[0].is_from_a_dump else finding.adding(*places.lines_of_unseen(unseen))
 
 
 def unlike_calls(stall: Stall) -> Finding | None:
@@ -161,7 +176,7 @@ def nobody_absent(stall: Stall) -> Finding | None:
     if not stuck[0].sample.uses_nccl:
         return Finding(_CODE, stall.headline(roots), _NETWORK_HINT, tuple(evidence))
     evidence += places.lines([v for v in stall.ranks if v.rank not in stall.wait_of and waits.may_wait_unseen(v)])
-    if all(wait.operations for wait in roots):
+    if all(wait.operations and not _may_be_several(wait) for wait in roots):
         reason = "no rank is absent: the network or a GPU is stuck"
     else:
         reason = "no rank is seen to be absent: the network or a GPU is stuck, or the ranks make unlike calls"
@@ -203,6 +218,11 @@ def _waiters(found: Sequence[Wait]) -> list[RankView]:
     return list({view.rank: view for wait in found for view in wait.waiters}.values())
 
 
+def _may_be_several(wait: Wait) -> bool:
+    """True if its transfer was matched as part of a batch, which the recorder cannot tell from several calls."""
+    return sum(operation.may_be_in_a_batch for operation in wait.waiters[0].sample.unfinished[:2]) > 1
+
+
 def _pauses(view: RankView) -> bool:
     return view.sample.in_loader or view.sample.doing == "sleep"
 
@@ -238,17 +258,29 @@ def _waiting_for(stall: Stall, culprits: list[RankView]) -> Finding:
     numbers = {view.rank for view in culprits}
     theirs = [wait for wait in stall.waits if not numbers.issuperset(view.rank for view in wait.waiters)]
     direct = next(wait for wait in theirs if culprits[0].rank in wait.awaited)
+    behind = [view for view in culprits if view.rank in stall.behind]
     evidence = [
-        *places.lines(culprits),
+        *(_how_far_behind(view, stall.behind[view.rank]) for view in behind[:_MOST_LINKS]),
+        *places.lines([view for view in culprits if view.rank not in stall.behind]),
         *_counts(culprits[0], direct),
         *_chain(stall, direct, culprits[0].rank),
         *places.lines(_waiters(theirs)),
     ]
     message = f"{stall.headline(theirs)} for {phrases.numbered('rank', numbers)}"
-    return culprits[0].blame(Finding(_CODE, message, _hint_on(culprits, stall.waited is None), tuple(evidence)))
+    hint = _BEHIND_HINT if behind else _hint_on(culprits, stall.waited is None)
+    return culprits[0].blame(Finding(_CODE, message, hint, tuple(evidence)))
+
+
+def _how_far_behind(view: RankView, operation: Operation) -> str:
+    return (
+        f"{view.label} has queued {operation.name} {operation.number} of process group {operation.group},"
+        " but its GPU is behind its peers'"
+    )
 
 
 def _hint_on(culprits: Sequence[RankView], has_ended: bool) -> str:
+    if culprits[0].is_from_a_dump:
+        return "read what that rank printed last: it was stuck or slow outside a collective, or had fewer batches"
     if all(view.has_an_unknown_end for view in culprits):
         return deaths.WRAPPER_HINT
     if all(view.has_run_to_its_end or view.sample.doing == "destroy" for view in culprits):
@@ -277,7 +309,7 @@ def _counts(culprit: RankView, wait: Wait) -> list[str]:
         f"rank {culprit.rank} has started {own.started} operations in process group {group.name},"
         f" and rank {waiter.rank} has started {group.started}"
         for own in culprit.sample.groups
-        if own.name == group.name and own.started != group.started
+        if own.name == group.name and own.started != group.started and min(own.started, group.started) >= 0
     ]
 
 

@@ -19,6 +19,8 @@ def doing(view: RankView) -> str:
     if view.phase == "failed":
         return "has exited"
     at = f" at {sample.where}" if sample.where else ""
+    if view.is_from_a_dump and not sample.unfinished:
+        return "has no unfinished operation" + (f"; the last was queued{at}" if at else "")
     if view.condition:
         return f"is {view.condition.value}{_last_seen(view)}"
     if view.stillness.unanswered:

@@ -4,6 +4,7 @@ NCCL's operations return once they are queued, so where a rank blocks says littl
 unfinished operation, and whom it waits for follows from that operation's group.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from ptlaunch.model.ranks import Group, Operation, RankView
 
 _STILL = 0.5
 _TRANSFERS = ("send", "recv")
+_HAVE_A_ROOT = ("broadcast", "reduce", "gather", "scatter", "coalesced")
+"""One member can finish these before another has begun. A `coalesced` one may be of any kind."""
 GroupKey = tuple[str, int | None]
 Participant = tuple[RankView, Group]
 
@@ -39,13 +42,18 @@ def find(ranks: Sequence[RankView], after_the_fact: bool) -> list[Wait]:
     """A rank's wait comes from the first of the rules that finds one."""
     job = _Job(ranks)
     rules: list[Callable[[_Job, Sequence[RankView]], list[Wait]]] = [_by_recorder, _by_counts, _by_peer]
-    remaining = [view for view in ranks if _may_be_waiting(view)]
+    remaining = [view for view in ranks if _may_be_waiting(view) and view.rank not in job.behind]
     found: list[Wait] = []
     for rule in rules:
         found += rule(job, remaining)
         explained = waiting_ranks(found)
         remaining = [view for view in remaining if view.rank not in explained]
     return found + _by_stack(job, remaining, waiting_ranks(found), after_the_fact)
+
+
+def behind(ranks: Sequence[RankView]) -> dict[int, Operation]:
+    """The ranks whose GPU is behind its peers', each with the collective that shows it."""
+    return _Job(ranks).behind
 
 
 def waiting_ranks(waits: Iterable[Wait]) -> set[int]:
@@ -116,6 +124,7 @@ class _Job:
         self.member_at = {
             (key, g.position): view for key, participants in self.participants.items() for view, g in participants
         }
+        self.behind = _behind(self)
 
     def not_yet_in(self, group: Group) -> set[int]:
         """Members that do not have the group: they have left it or not yet made it, or they cannot be seen."""
@@ -132,6 +141,53 @@ def _key(group: Group) -> GroupKey:
 def _is_frozen(view: RankView) -> bool:
     """It is stopped or asleep in the kernel, and so cannot do its part even in what it has queued."""
     return view.condition is not None and not view.stillness.unanswered
+
+
+# A rank has queued a collective, and its GPU has not done its part.
+
+
+def _behind(job: _Job) -> dict[int, Operation]:
+    found: dict[int, Operation] = {}
+    for participants in job.participants.values():
+        queued = [(view, _oldest_in(view, group)) for view, group in participants]
+        stuck = [(view, operation) for view, operation in queued if operation and not view.stillness.unanswered]
+        finished = max(_surely_finished(view, group) for view, group in participants)
+        overtaken = [(view, operation) for view, operation in stuck if operation.number <= finished]
+        if len(overtaken) > 1 or any(_is_behind_another(view, operation) for view, operation in overtaken):
+            overtaken = [(view, operation) for view, operation in overtaken if operation.name not in _HAVE_A_ROOT]
+        for view, operation in (*overtaken, *_not_begun(stuck)):
+            found.setdefault(view.rank, operation)
+    # A rank is only behind if the job waits for it. Its peers may merely have run on to the end.
+    return found if any(oldest(view) for view in job.ranks if view.rank not in found) else {}
+
+
+def _oldest_in(view: RankView, group: Group) -> Operation | None:
+    """The rank's oldest unfinished collective of NCCL's in this group."""
+    collectives = (operation for operation in view.sample.unfinished if operation.nccl and not operation.is_transfer)
+    return next((operation for operation in collectives if operation.group == group.name), None)
+
+
+def _surely_finished(view: RankView, group: Group) -> int:
+    """The number of the rank's last finished collective. Only an unfinished one proves that its recorder was read."""
+    if view.phase == "failed" or (group.timeout and view.stillness.unmoved < _STILL):  # an abort ends them too
+        return 0
+    if any(operation.may_lack_older for operation in view.sample.unfinished):
+        return 0
+    if own := _oldest_in(view, group):
+        return own.number - 1
+    was_read = any(operation.nccl for operation in view.sample.unfinished) and not view.stillness.unanswered
+    return group.started if was_read and group.recorded and not view.sample.replays_graphs else 0
+
+
+def _is_behind_another(view: RankView, operation: Operation) -> bool:
+    return operation != view.sample.unfinished[0]
+
+
+def _not_begun(stuck: Sequence[tuple[RankView, Operation]]) -> list[tuple[RankView, Operation]]:
+    """The ranks that have a collective next and have not begun it, though a peer's GPU has."""
+    begun = {operation.number for _, operation in stuck if operation.has_started}
+    waiting = [(view, operation) for view, operation in stuck if not _is_behind_another(view, operation)]
+    return [(view, operation) for view, operation in waiting if operation.number in begun and not operation.has_started]
 
 
 # The flight recorder has the operation.
@@ -153,7 +209,7 @@ def _by_recorder(job: _Job, candidates: Sequence[RankView]) -> list[Wait]:
         if not (operation and group):
             continue
         if operation.is_transfer:
-            found.append(_in_transfer(job, view, group, operation))
+            found.append(_in_transfer(job, view, group))
         else:
             number = operation.number if operation.nccl else 0  # gloo's numbers count transfers too
             collectives[_key(group), operation.nccl, number].append((view, group, operation))
@@ -167,7 +223,7 @@ def _by_recorder(job: _Job, candidates: Sequence[RankView]) -> list[Wait]:
 def _absent_from_collective(job: _Job, group: Group, operation: Operation) -> frozenset[int]:
     absent = job.not_yet_in(group)
     for view, own in job.participants[_key(group)]:
-        if _is_frozen(view) or not _has_come(view, own, operation):
+        if _is_frozen(view) or view.rank in job.behind or not _has_come(view, own, operation):
             absent.add(view.rank)
     return frozenset(absent)
 
@@ -185,13 +241,30 @@ def _has_come(view: RankView, group: Group, operation: Operation) -> bool:
     return in_group[0].number == operation.number and in_group[0] == unfinished[0]
 
 
-def _in_transfer(job: _Job, view: RankView, group: Group, operation: Operation) -> Wait:
+def _in_transfer(job: _Job, view: RankView, group: Group) -> Wait:
+    """Of transfers that may be one batch, the rank waits for the first whose other end is not queued."""
+    found = [_in_one_transfer(job, view, group, operation) for operation in _next_transfers(view)]
+    return next((wait for wait in found if wait.awaited), found[0])
+
+
+def _next_transfers(view: RankView) -> list[Operation]:
+    """The rank's next operation, and the transfers that may be in one batch with it."""
+    if not (first := oldest(view)):
+        return []
+    batch = itertools.takewhile(
+        lambda other: other.may_be_in_a_batch and other.group == first.group, view.sample.unfinished
+    )
+    return list(batch) or [first]
+
+
+def _in_one_transfer(job: _Job, view: RankView, group: Group, operation: Operation) -> Wait:
     partners, absent = set(), set()
     for position in {*operation.sends_to, *operation.receives_from}:
         peer = job.member_at.get((_key(group), position))
         rank = peer.rank if peer else _rank_at(group, position)
         partners.add(rank)
-        if not peer or _is_frozen(peer) or not _matches(operation, group, position, oldest(peer)):
+        can_come = peer and not _is_frozen(peer) and rank not in job.behind
+        if not (peer and can_come and any(_matches(operation, group, position, x) for x in _next_transfers(peer))):
             absent.add(rank)
     return Wait((view,), frozenset(absent), operation.name, group, (operation,), frozenset(partners))
 
@@ -200,9 +273,9 @@ def _rank_at(group: Group, position: int) -> int:
     return group.members[position] if group.members and position < len(group.members) else position
 
 
-def _matches(operation: Operation, group: Group, position: int, peers: Operation | None) -> bool:
+def _matches(operation: Operation, group: Group, position: int, peers: Operation) -> bool:
     """Whether the operation that a peer has next is the other end of this one."""
-    if peers is None or peers.group != group.name:
+    if peers.group != group.name:
         return False
     sends_match = position not in operation.sends_to or group.position in peers.receives_from
     receives_match = position not in operation.receives_from or group.position in peers.sends_to

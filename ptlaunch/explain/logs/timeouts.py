@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ptlaunch.diagnosis.signatures import SIZE_HINT
 from ptlaunch.explain.logs.runs import Run
-from ptlaunch.explain.logs.watchdog import DEFAULT_GROUP, Position, Wait
+from ptlaunch.explain.logs.watchdog import DEFAULT_GROUP, UNNAMED, Position, Wait
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
 
@@ -32,6 +32,7 @@ _ABSENT_HINT = (
 )
 _ORDER_HINT = "every rank must make the same collective calls in the same order; look for a branch on the rank or data"
 _UNSURE_HINT = "give the whole logs of all nodes; with NCCL_DEBUG=INFO they also tell how many ranks there are"
+_DUMPS_HINT = "give `ptlaunch explain` the flight recorder's dumps, which torch writes to ~/.cache/torch on each node"
 
 
 @dataclass(frozen=True)
@@ -286,7 +287,7 @@ def _absent(stall: _Stall, ranks: list[int], evidence: tuple[str, ...]) -> Findi
 
 
 def _all_present(stall: _Stall) -> Finding | None:
-    if not (stall.is_in_one_collective and stall.size and not stall.silent):
+    if not (stall.is_in_one_collective and stall.size and not stall.silent) or stall.first.operation == UNNAMED:
         return None
     message = f"all {stall.size} ranks entered {_collective(stall.first)}, and it timed out; no rank is absent"
     hint = "suspect the network or a GPU: look for NCCL WARN lines, and for an Xid in each node's dmesg"
@@ -300,7 +301,9 @@ def _cannot_tell(stall: _Stall) -> Finding:
     evidence = _evidence(stall, parties)
     if silent := stall.silent - stall.alarmed:
         evidence += (f"there is no time-out here of {phrases.numbered('rank', silent)}",)
-    return Finding("collective-stalled", message, _UNSURE_HINT, evidence)
+    return Finding(
+        "collective-stalled", message, _DUMPS_HINT if stall.first.operation == UNNAMED else _UNSURE_HINT, evidence
+    )
 
 
 def _only(ranks: list[int]) -> int | None:
@@ -318,4 +321,4 @@ def _name(wait: Wait) -> str:
 
 def _collective(wait: Wait) -> str:
     group = "" if wait.group in (None, DEFAULT_GROUP) else f" of group {wait.group}"
-    return f"{_name(wait)} {wait.number}{group}"
+    return f"an operation{group}" if wait.operation == UNNAMED else f"{_name(wait)} {wait.number}{group}"

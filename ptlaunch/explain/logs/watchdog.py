@@ -7,6 +7,8 @@ from ptlaunch.explain.logs.lines import Line
 from ptlaunch.explain.logs.moments import STEPS_OF_A_RUN, Moment, Progress, time_in
 
 DEFAULT_GROUP = "0"
+UNNAMED = "UNNAMED"
+"""The operation of a time-out that does not name it. Its number is unknown too."""
 _ONE_STALL = 120
 _IN_SHARES = ("ALLGATHER", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 _TIMEOUT = re.compile(
@@ -15,6 +17,11 @@ _TIMEOUT = re.compile(
     r"(?:, NumelIn=(?P<elements>\d{1,20}), NumelOut=(?P<gathered>\d{1,20}),)?"
     r"(?:.{0,100}?Timeout\(ms\)=(?P<limit>\d{1,12}))?"
 )
+_TIMEOUT_OF_NCCL2 = re.compile(
+    r"\[TC\]\[rank=(?P<rank>\d{1,6})\]\[name=(?P<group>\w{1,64})\] "
+    r"(?:Operation timed out after (?P<limit>\d{1,12}) ms|Aborting process on rank \d{1,6} due to timeout)"
+)
+"""It names no operation."""
 _GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID )?(?P<group>\w{1,64}) ?(?:\([^)]{0,100}\))? Rank (?P<rank>\d{1,6})\]")
 _STATUS = re.compile(r"(?:at work(?: sequence id)?|Timeout at NCCL work): (\d{1,18})")
 _DUMP = re.compile(
@@ -28,7 +35,7 @@ _OWN_TIME_OUT = re.compile(
 )
 _ANY_RANK = re.compile(r"[Rr]ank ?(\d{1,6})\]")
 _FOLDED_BY_RAY = "x across cluster]"
-_ABORT = re.compile(r"taking the entire process down|watchdog thread terminated")
+_ABORT = re.compile(r"taking the entire process down|watchdog thread terminated|Aborting process on rank")
 
 
 @dataclass(slots=True)
@@ -76,6 +83,8 @@ class Watchdog:
     def take(self, line: Line) -> None:
         if found := _TIMEOUT.search(line.text):
             self._timeout(line, found)
+        elif found := _TIMEOUT_OF_NCCL2.search(line.text):
+            self._timeout_of_nccl2(line, found)
         if _OWN_TIME_OUT.search(line.text):
             self._alarm(line)
         if found := _GROUP.search(line.text):
@@ -100,6 +109,13 @@ class Watchdog:
         elements = int(found["elements"]) if found["elements"] else None
         seconds = int(found["limit"]) / 1000 if found["limit"] else None
         self.waits[rank] = Wait(at, rank_in_group, number, found["operation"], elements, seconds, _group_size(found))
+
+    def _timeout_of_nccl2(self, line: Line, found: re.Match[str]) -> None:
+        at = self._mark(line)
+        rank = int(found["rank"]) if line.rank is None else line.rank
+        if rank not in self.waits and self._has_room(len(self.waits)):
+            seconds = int(found["limit"]) / 1000 if found["limit"] else None
+            self.waits[rank] = Wait(at, int(found["rank"]), 0, UNNAMED, None, seconds, None, found["group"])
 
     def _alarm(self, line: Line) -> None:
         if _FOLDED_BY_RAY in line.text:

@@ -50,6 +50,16 @@ EXPORT cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
 
 EXPORT cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
 
+// ProcessGroupNCCL2 ties its work to the graph with a user object. No graph is ever freed here, so neither is that.
+EXPORT cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* pointer, cudaHostFn_t, unsigned, unsigned) {
+  *object = static_cast<cudaUserObject_t>(pointer);
+  return cudaSuccess;
+}
+
+EXPORT cudaError_t cudaGraphRetainUserObject(cudaGraph_t, cudaUserObject_t, unsigned, unsigned) { return cudaSuccess; }
+
+EXPORT cudaError_t cudaUserObjectRelease(cudaUserObject_t, unsigned) { return cudaSuccess; }
+
 EXPORT cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   auto graph = reinterpret_cast<cudaGraph_t>(executable);
   for (const Task& task : graph->tasks) stream_of(stream).push(task);

@@ -24,7 +24,7 @@ def start():
     options = {"timeout": datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", 600)))}
     if os.environ.get("EAGER"):
         options["device_id"] = torch.device("cuda", RANK)
-    dist.init_process_group("nccl", **options)
+    dist.init_process_group(os.environ.get("BACKEND", "nccl"), **options)
     return torch.ones(4, device="cuda")
 
 

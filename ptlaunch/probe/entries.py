@@ -1,0 +1,104 @@
+"""Reads the entries of torch's flight recorder, for the probe and for `explain`."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+_MOST_COLLECTIVES = 64
+_MOST_TRANSFERS = 32
+_NAMES_IN_PYTHON = {
+    "all_reduce_barrier": "barrier",
+    "_all_gather_base": "all_gather_into_tensor",
+    "_reduce_scatter_base": "reduce_scatter_tensor",
+}
+_TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
+OF_THE_OLD_CLASSES = ("nccl", "xccl")
+"""The backends that record themselves. They mark a batch of transfers, which the hook of later ones does not."""
+
+
+def backend_of(entry: dict[str, Any]) -> str:
+    return str(entry["profiling_name"].partition(":")[0])
+
+
+def last_numbers(entries: list[dict[str, Any]]) -> dict[str, int]:
+    """The number of the last collective that each group has queued, by the group's name."""
+    return {entry["process_group"][0]: entry["collective_seq_id"] for entry in entries}
+
+
+def has_ended(entry: dict[str, Any]) -> bool:
+    return bool(entry["retired"] or entry["state"] == "completed")
+
+
+def unfinished(entries: list[dict[str, Any]], last_completed: dict[int, int]) -> list[dict[str, Any]]:
+    """Each group's oldest unfinished collective, and the unfinished transfers. The oldest comes first."""
+    operations = []
+    groups: set[str] = set()
+    transfers_found = 0
+    for entry, transfers in _with_transfers(entries):
+        if has_ended(entry) or _is_a_transfer_of_gloo(entry):
+            continue
+        group = entry["process_group"][0]
+        transfers_found += bool(transfers)
+        if transfers and transfers_found <= _MOST_TRANSFERS:
+            operations.append(_describe(entry, transfers))
+        elif not transfers and group not in groups and len(groups) < _MOST_COLLECTIVES:
+            groups.add(group)
+            operations.append(_describe(entry, transfers))
+    may_lack_older = bool(operations) and _may_have_lost_unfinished(entries[0], last_completed)
+    return [{**operation, "may_lack_older": may_lack_older} for operation in operations]
+
+
+def _may_have_lost_unfinished(first: dict[str, Any], last_completed: dict[int, int]) -> bool:
+    """A rank that runs far ahead of its GPU overwrites its oldest entries."""
+    own_kind = "p2p_seq_id" if first.get("is_p2p") else "collective_seq_id"
+    number = first[own_kind if backend_of(first) in OF_THE_OLD_CLASSES else "op_id"]
+    return not has_ended(first) and max(last_completed.get(first["pg_id"], 0), 0) < number - 1
+
+
+def _is_a_transfer_of_gloo(entry: dict[str, Any]) -> bool:
+    """Those may stay open for a whole run, and hold up only a thread that waits for them."""
+    return backend_of(entry) == "gloo" and bool(entry.get("is_p2p"))
+
+
+def _with_transfers(entries: list[dict[str, Any]]) -> list[tuple[dict[str, Any], list[dict[str, Any]]]]:
+    """Each operation's entry, with those of the transfers that it consists of.
+
+    The transfers of a batch have entries that never end. A `coalesced` entry with their number stands for them all.
+    """
+    operations: list[tuple[dict[str, Any], list[dict[str, Any]]]] = []
+    for entry in entries:
+        transfers = [entry] if entry.get("is_p2p") and _TRANSFER.search(entry["profiling_name"]) else []
+        if entry["profiling_name"].endswith(":coalesced"):
+            while operations and operations[-1][1] == [operations[-1][0]] and _same_batch(operations[-1][0], entry):
+                transfers.insert(0, operations.pop()[0])
+        operations.append((entry, transfers))
+    return operations
+
+
+def _same_batch(transfer: dict[str, Any], batch: dict[str, Any]) -> bool:
+    return all(transfer[key] == batch[key] for key in ("pg_id", "p2p_seq_id", "collective_seq_id"))
+
+
+def _describe(entry: dict[str, Any], transfers: list[dict[str, Any]]) -> dict[str, Any]:
+    backend, _, name = entry["profiling_name"].partition(":")
+    side = "input" if entry["input_sizes"] else "output"  # a recv may have only an output
+    peers: dict[str, list[int]] = {"send": [], "recv": []}
+    for transfer in transfers:
+        for direction, peer in _TRANSFER.findall(transfer["profiling_name"]):
+            peers[direction].append(int(peer))
+    if transfers:
+        name = "batch_isend_irecv" if name == "coalesced" else name.partition(" ")[0]
+    return {
+        "group": entry["process_group"][0],
+        "name": _NAMES_IN_PYTHON.get(name, name),
+        "nccl": backend != "gloo",
+        "number": entry["p2p_seq_id" if transfers else "collective_seq_id"],
+        "elements": sum(map(math.prod, entry.get(f"{side}_sizes", ()))),
+        "dtype": "".join(entry.get(f"{side}_dtypes", ())[:1]),
+        "sends_to": sorted(set(peers["send"])),
+        "receives_from": sorted(set(peers["recv"])),
+        "has_started": entry["state"] == "started",
+        "may_be_in_a_batch": bool(transfers) and backend not in OF_THE_OLD_CLASSES,
+    }
