@@ -119,7 +119,7 @@ def judge(job, plain, launched):
     if launched.status is None or launched.left_running:
         return DIFFERENT, "it hung, or left a process"
     if job.may_be_refused and launched.status == 78 and "add --per-node" in launched.log:
-        return (DIFFERENT, "it was refused after it had begun") if "@" in launched.log else (REFUSED, "")
+        return (DIFFERENT, "it was refused after it had begun") if _has_begun(job, launched) else (REFUSED, "")
     unlike = sorted(x for x in plain.kept.keys() | launched.kept.keys() if plain.kept.get(x) != launched.kept.get(x))
     # SIGTERM goes to a rank and not to its group, and a wrapper waits for it, so more may be saved.
     lost = [x for x in unlike if x in plain.kept and not _continues(x, plain.kept[x], launched.kept)]
@@ -133,6 +133,13 @@ def judge(job, plain, launched):
     if not (has_same_success or job.is_stopped):
         return DIFFERENT, f"it exited with {launched.status}, and without ptlaunch with {plain.status}"
     return SAME if has_same_success and not unlike else LISTED, ""
+
+
+def _has_begun(job, launched):
+    """A hidden spawn shows only as it joins its world, so by then each rank has greeted. Nothing else may be done."""
+    greetings = [["is one of " + str(size)] * copies for size in (1, 2, 3) for copies in (1, 2)]
+    allowed = greetings if "kind=spawn" in job.parts else []
+    return any(lines not in allowed for name, lines in launched.kept.items() if name != "data")
 
 
 def _continues(name, lines, kept):

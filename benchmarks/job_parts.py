@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 WORK = """
 import atexit, os, signal, subprocess, sys, threading, time
-def say(text, stream=1): os.write(stream, f"@{{who}} {{text}}\\n".encode())
+def say(text, stream=1): os.write(stream, f"@{{who}}{streams_mark} {{text}}\\n".encode())
 def write(name, text):
     with open(f"{{name}}.{{who}}", "a") as file: file.write(f"{{text}}\\n")
 def wait_for(condition):
@@ -190,6 +190,7 @@ class _Builder:
         awaits_the_others = "wait_for(lambda: not any(map(is_running, range(size - 1))))"
         return WORK.format(
             body="\n".join(textwrap.indent(textwrap.dedent(part).strip(), "    ") for part in body),
+            streams_mark="of{stream}" if self._wrapper in ("tee", "substitution") else "",  # which overtake each other
             others="time.sleep(600)" if others_wait else "pass",
             before_the_end="pass" if others_wait else awaits_the_others,
             ending=ENDINGS[ending],

@@ -97,7 +97,7 @@ class _Scanner:
             shows_rank=shows_rank or bool(self._launches),
             blind_spot=next(iter(self._blind_spots), None),
             has_python=self._has_python,
-            needs_rank=self._needs_rank or any(script.needs_rank for script in scripts),
+            needs_rank=self._needs_rank or any(script.needs_rank for script in self._never_launched()),
             may_read_rank=self._may_read_rank or any(script.launcher or script.lightning_ranks for script in scripts),
             gives_the_size=any(_GIVES_THE_SIZE.search(" ".join(launch.argv)) for launch in launches),
             python=self._python,
@@ -110,10 +110,13 @@ class _Scanner:
 
         Once per node, that script would do one rank's share of the work, and join no world that could show it.
         """
-        launched = {os.path.basename(word) for launch in self._launches for word in launch.argv}
-        workers = (name for name, script in self._scripts if script.needs_rank and not script.joins_a_world)
-        has_a_worker = any(os.path.basename(name) not in launched for name in workers)
+        has_a_worker = any(script.needs_rank and not script.joins_a_world for script in self._never_launched())
         return has_a_worker and all(launch.is_on_a_branch for launch in self._launches)
+
+    def _never_launched(self) -> list[python_script.Script]:
+        """The Python scripts that no launcher is given. One that is gets its rank from that launcher."""
+        launched = {os.path.basename(word) for launch in self._launches for word in launch.argv}
+        return [script for name, script in self._scripts if os.path.basename(name) not in launched]
 
     # Programs
 

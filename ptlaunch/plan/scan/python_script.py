@@ -92,7 +92,7 @@ class _Reader:
         own = _Environment(ast.walk(self._module), self._name)
         environment = _Environment(nodes, self._name)
         joins = [call for call in calls if self._joins(call)]
-        joins_as_given = [call for call in joins if len(call.args) < 3 and not _has_keyword(call, "rank")]
+        joins_as_given = [call for call in joins if not self._may_give_a_rank(call)]
         of_torch = [call for call in joins_as_given if self._name(call.func).endswith("init_process_group")]
         launcher = next(filter(None, map(self._launcher_in, calls)), None)
         lightning_worlds = {_lightning_world(call) for call in calls if self._is_lightnings(call)}
@@ -167,6 +167,11 @@ class _Reader:
 
     def _joins(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Call) and self._name(node.func).rpartition(".")[2] in _JOIN_A_WORLD
+
+    def _may_give_a_rank(self, call: ast.Call) -> bool:
+        is_unpacked = _has_keyword(call, None) or any(isinstance(argument, ast.Starred) for argument in call.args)
+        is_torchs = self._name(call.func).endswith("init_process_group")
+        return len(call.args) >= 3 or _has_keyword(call, "rank") or (is_unpacked and is_torchs)
 
     def _launcher_in(self, call: ast.Call) -> str | None:
         name = self._name(call.func)
@@ -272,7 +277,7 @@ def _key_in(node: ast.AST) -> str | None:
     return None
 
 
-def _has_keyword(node: ast.AST, name: str) -> bool:
+def _has_keyword(node: ast.AST, name: str | None) -> bool:
     return isinstance(node, ast.Call) and any(keyword.arg == name for keyword in node.keywords)
 
 
