@@ -12,12 +12,12 @@ from pathlib import Path
 from ptlaunch import platforms
 from ptlaunch.cli.parsing import NOTHING_ABSORBED, Absorbed
 from ptlaunch.health import at_the_start
-from ptlaunch.host import facts, gpus, pythons
+from ptlaunch.host import facts, gpus, pythons, torch_devices
 from ptlaunch.model.finding import Finding, LaunchError
-from ptlaunch.model.host import Gpus
+from ptlaunch.model.host import Gpus, HostFacts
 from ptlaunch.model.plan import ENTRYPOINT_VARIABLE, SHIM_VARIABLE, Plan, Scan, Topology
 from ptlaunch.model.settings import Settings
-from ptlaunch.plan import build, command, topology
+from ptlaunch.plan import build, command, hardware, topology
 from ptlaunch.plan.scan import commands as scanning
 from ptlaunch.platforms.environment import Environment
 from ptlaunch.probe import launchers
@@ -90,14 +90,23 @@ def make_plan(
     is_told = settings.per_node or settings.per_worker or absorbed.is_torchrun
     scanned = _scan(as_executed(argv, settings, python), environ, console, is_needed=not is_told)
     shape = _shape(settings, environ, absorbed, scanned)
-    mask = environ.get("CUDA_VISIBLE_DEVICES")
-    wants_cpu = settings.nproc_per_node == "cpu" or gpus.hidden_on_purpose(mask)
-    host = facts.gather(Gpus() if wants_cpu else gpus.count(mask, settings.gpu_timeout, console.say))
+    host = _host(settings, shape, environ, console)
     plan = build.build(settings, shape, host, argv, environ, _Files(), python, scanned, absorbed.is_torchrun)
     plan = at_the_start.add_to(plan)
     if warning := scanned.python and pythons.other_python(scanned.python, host.hostname):
         return replace(plan, warnings=(*plan.warnings, warning))
     return plan
+
+
+def _host(settings: Settings, shape: Topology, environ: Mapping[str, str], console: Console) -> HostFacts:
+    mask = environ.get("CUDA_VISIBLE_DEVICES")
+    if settings.nproc_per_node == "cpu" or gpus.hidden_on_purpose(mask):
+        host = facts.gather(Gpus())
+    else:
+        host = facts.gather(gpus.count(mask, settings.gpu_timeout, console.say, settings.gpu_checks != "off"))
+    if kind := hardware.devices_for_torch_to_count(settings, shape, host):
+        return replace(host, counted_by_torch=torch_devices.count(kind, settings.gpu_timeout, console.say))
+    return host
 
 
 def _is_slurms_task() -> bool:

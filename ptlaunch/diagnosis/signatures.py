@@ -121,6 +121,51 @@ _OF_A_KERNEL = (
         "the script or the GPU can cause this; if it keeps to one GPU, look for an Xid in that node's dmesg",
     ),
 )
+_OF_AMD_AND_INTEL = (
+    Signature(
+        r"HIP (error: )?out of memory|XPU out of memory|hipErrorOutOfMemory|_ERROR_OUT_OF_DEVICE_MEMORY",
+        "out-of-memory",
+        "ran out of GPU memory",
+        "shrink the batch or the model, and check that no other process holds the GPU",
+    ),
+    Signature(
+        r"HIP error: uncorrectable ECC error",
+        "gpu-fault",
+        "met an uncorrectable ECC error",
+        "take that node out of service, and read `amd-smi metric` and dmesg there",
+    ),
+    Signature(
+        r"HIP error: (invalid device function|no kernel image)|hipErrorNoBinaryForGpu",
+        "cuda-mismatch",
+        "has a GPU for which torch, or an extension, was not built",
+        "use a build for this GPU's architecture; PYTORCH_ROCM_ARCH chooses that for an extension",
+    ),
+    Signature(
+        r"HIP error: (an illegal memory access|device-side assert)|Memory access fault by GPU node"
+        r"|HSA_STATUS_ERROR_(EXCEPTION|MEMORY_APERTURE_VIOLATION)",
+        "worker-exception",
+        "ran a kernel that failed",
+        "look for an index that is out of range; run with AMD_SERIALIZE_KERNEL=3 to get the true line",
+    ),
+    Signature(
+        r"HW Exception by GPU node|HIP error: unspecified launch failure|_ERROR_DEVICE_LOST",
+        "worker-exception",
+        "lost its GPU, which hung or was reset",
+        "the script or the GPU can cause this; if it keeps to one GPU, read that node's dmesg",
+    ),
+    Signature(
+        r"(UR_RESULT|PI)_ERROR_OUT_OF_RESOURCES",
+        "worker-exception",
+        "ran out of its GPU's resources",
+        "that is most often memory: shrink the batch or the model",
+    ),
+    Signature(
+        r"No (HIP GPUs|XPU devices) are available|The device index is out of range",
+        "too-few-gpus",
+        "asked for a GPU that it cannot see",
+        "give the container the GPUs, match --nproc-per-node to them, and choose the device by LOCAL_RANK",
+    ),
+)
 STORE_UNREACHED = Signature(
     r"The client socket has (timed out|failed to connect)|The connection to the C10d store has failed",
     None,
@@ -128,10 +173,11 @@ STORE_UNREACHED = Signature(
     "read node 0's log, and check the master's address and port",
 )
 SIGNATURES = (
+    *_OF_AMD_AND_INTEL,
     *_OF_THE_HARDWARE,
     *_OF_A_KERNEL,
     Signature(
-        _CUDA_SAYS + r"out of memory|CUDA out of memory|HIP out of memory|torch\.(cuda\.)?OutOfMemoryError"
+        _CUDA_SAYS + r"out of memory|CUDA out of memory|torch\.(cuda\.)?OutOfMemoryError"
         r"|Failed to CUDA calloc",
         "out-of-memory",
         "ran out of GPU memory",

@@ -13,8 +13,10 @@ from ptlaunch.model.plan import Plan
 
 def add_to(plan: Plan) -> Plan:
     gpus, host = plan.host.gpus, plan.host.hostname
-    are_shared = isinstance(plan.nproc, int) and plan.nproc > gpus.visible
+    are_shared = plan.nproc > gpus.visible
     signs = [*gpu_health.standing(gpus, has_several_ranks(plan)), *gpu_health.at_the_start(gpus, are_shared)]
+    if plan.settings.gpu_checks != "enforce":
+        signs = gpu_health.as_warnings(signs) if plan.settings.gpu_checks == "warn" else []
     warnings = [gpu_health.warning(sign, host) for sign in signs if sign.kind is not Kind.FAULTY]
     plan = replace(plan, warnings=(*plan.warnings, *warnings, *fabric.of_one_node(fabric_in_use(plan), host)))
     if fault := gpu_health.fault([sign for sign in signs if sign.kind is Kind.FAULTY], host):

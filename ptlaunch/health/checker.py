@@ -58,7 +58,7 @@ class HealthChecker:
         return bool(self._checks or self._plan.host.gpus.visible or self._plan.host.foreign_accelerator)
 
     def watch(self) -> None:
-        if self._plan.host.gpus.visible:
+        if self._plan.host.gpus.visible and self._plan.settings.gpu_checks != "off":
             self._watcher.start()
 
     def close(self) -> None:
@@ -89,8 +89,9 @@ class HealthChecker:
     # The GPUs
 
     async def _check_gpus(self, failed_attempt: FailedAttempt | None) -> HealthResult:
-        if not self._plan.host.gpus.visible:
-            return HealthResult()
+        checks = self._plan.settings.gpu_checks
+        if not self._plan.host.gpus.visible or checks == "off":
+            return HealthResult(may_stay=checks != "enforce")
         has_failed, before = failed_attempt is not None, self._gpus
         is_fresh = not has_failed and self._clock() < self._fresh_until
         now = before if is_fresh else await narrated(self._narrator, Wait(Awaited.GPU_DRIVER), self._survey)
@@ -99,12 +100,18 @@ class HealthChecker:
             self._gpus = now = gpu_health.with_known_uuids(now, before)
             signs += gpu_health.standing(now, at_the_start.has_several_ranks(self._plan))
             signs += gpu_health.since(before, now, has_failed)
+        if checks == "warn":
+            signs = gpu_health.as_warnings(signs)
         for sign in signs:
             if sign.kind is Kind.WARNING:
                 self._warn(gpu_health.warning(sign, self._host))
+        if checks == "warn":
+            if now.error and now.trouble in _SURE_TROUBLES:
+                self._warn(gpu_faults.broken_driver(now.error, self._host).as_warning())
+            return HealthResult(may_stay=True)
         found = gpu_faults.of_gpus(signs, failed_attempt or FailedAttempt(), self._host)
         if now.error and now.trouble in _SURE_TROUBLES and (not found.fault or found.may_stay):
-            return HealthResult(gpu_faults.driver_fault(now.error, self._host))
+            return HealthResult(Outcome(exits.FAULTY_NODE, gpu_faults.broken_driver(now.error, self._host)))
         return found
 
     def _survey(self) -> Gpus:
@@ -121,7 +128,7 @@ class HealthChecker:
 
     def _sign_of(self, xid: Xid, has_failed: bool) -> Sign | None:
         """None for a GPU of another job's."""
-        gpu = next((gpu for gpu in self._plan.host.gpus.own if gpu.index == xid.gpu_index), None)
+        gpu = next((gpu for gpu in self._plan.host.gpus.own if gpu.is_hit_by(xid)), None)
         return gpu_health.of_xid(xid.number, gpu, has_failed) if gpu else None
 
     def _xid_came(self, xid: Xid) -> None:
@@ -129,14 +136,20 @@ class HealthChecker:
         self._xids[xid] = self._clock()
         sign = self._sign_of(xid, has_failed=False)
         if sign and sign.kind is not Kind.SCRIPTS:
-            self._warn(gpu_health.warning(sign, self._host))
-        if xid.number == gpu_health.XID_OF_A_NEW_RECOVERY_ACTION and (not self._rereading or self._rereading.done()):
+            self._warn_while_training(sign)
+        is_rereading = self._rereading is not None and not self._rereading.done()
+        if xid.number in gpu_health.XIDS_THAT_MAY_CHANGE_THE_RECOVERY_ACTION and not is_rereading:
             self._rereading = asyncio.create_task(self._warn_of_recovery_actions())
 
     async def _warn_of_recovery_actions(self) -> None:
         for sign in gpu_health.standing(await in_thread(self._survey), needs_every_gpu=False):
             if sign.gpu.recovery_action:
-                self._warn(gpu_health.warning(sign, self._host))
+                self._warn_while_training(sign)
+
+    def _warn_while_training(self, sign: Sign) -> None:
+        if self._plan.settings.gpu_checks == "warn":
+            (sign,) = gpu_health.as_warnings([sign])
+        self._warn(gpu_health.warning(sign, self._host))
 
     # The rest
 

@@ -38,20 +38,21 @@ class _Answer:
     error_code: int = 0
 
 
-def count(visible_devices: str | None, timeout: float, say: Callable[[str], None]) -> Gpus:
-    """Waits, within the same time, for an NVSwitch fabric that is still starting."""
+def count(visible_devices: str | None, timeout: float, say: Callable[[str], None], with_health: bool = True) -> Gpus:
+    """Waits, within the same time, for an NVSwitch fabric that is still starting or is recovering."""
     next_word, waited_for_fabric = _QUIET_WAIT, 0.0
 
     def narrate(waited_for_answer: float) -> None:
         nonlocal next_word
         if (waited := waited_for_fabric + waited_for_answer) >= next_word:
             next_word += _BETWEEN_WORDS
-            what = "the GPUs' fabric to start" if waited_for_fabric else "the GPU driver to answer"
+            what = "the GPUs' fabric to be ready" if waited_for_fabric else "the GPU driver to answer"
             say(f"waiting for {what} ({phrases.seconds(waited)})")
 
     while True:
-        found = _ask("health", visible_devices, timeout, narrate)
-        if waited_for_fabric >= timeout or not any(gpu.fabric and gpu.fabric.is_starting for gpu in found.own):
+        found = _ask("health" if with_health else "usage", visible_devices, timeout, narrate)
+        fabrics = filter(None, (gpu.fabric_in_use for gpu in found.own))
+        if waited_for_fabric >= timeout or not any(fabric.is_starting or fabric.is_recovering for fabric in fabrics):
             return found
         time.sleep(_BETWEEN_QUESTIONS)
         waited_for_fabric += _BETWEEN_QUESTIONS
@@ -128,13 +129,13 @@ def _ask(question: str, visible_devices: str | None, timeout: float, on_wait: On
     try:
         result = commands.run(query(question), timeout, on_wait)
     except OSError as error:
-        return Gpus(error=f"the NVML query could not be started: {error.strerror}", trouble=DriverTrouble.NOT_ASKED)
+        return Gpus(error=f"the NVML query could not be started: {error.strerror}", trouble=DriverTrouble.UNKNOWN)
     if result is None:
         return Gpus(error=f"NVML did not answer within {phrases.seconds(timeout)} (--gpu-timeout)")
     if not (lines := [line for line in result.output.splitlines() if line.startswith('{"') or line == "{}"]):
         last_words = "".join(result.errors.strip().splitlines()[-1:])
         crash = f"the NVML query crashed with status {result.status} {last_words}".strip()
-        return Gpus(error=crash, trouble=DriverTrouble.NOT_ASKED)
+        return Gpus(error=crash, trouble=DriverTrouble.UNKNOWN)
     answer = codec.load(_Answer, codec.parse(lines[-1].encode()))
     if answer.error:
         trouble = _TROUBLES.get(answer.error_code, DriverTrouble.BROKEN)

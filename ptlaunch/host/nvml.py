@@ -28,7 +28,24 @@ _EVENT_WAIT_MS = 60_000
 _AFTER_A_TIMEOUT = 0.02
 """The wait may end early."""
 _AFTER_AN_ERROR = 1.0
-_UNKNOWN = (pynvml.NVMLError, AttributeError)
+_UNKNOWN = Exception
+"""Beside NVML's errors there are the bindings' own, such as for a name that is not UTF-8."""
+_WHOLE_GPU = 0xFFFFFFFF
+_FABRIC_FIELDS = (
+    ("cluster", ctypes.c_char * 16),
+    ("status", ctypes.c_int),
+    ("clique", ctypes.c_uint),
+    ("state", ctypes.c_ubyte),
+)
+"""As in nvml.h. Most releases of the bindings give the first field 80 bytes."""
+
+
+class _FabricInfo(ctypes.Structure):
+    _fields_ = _FABRIC_FIELDS
+
+
+class _FabricInfoV3(ctypes.Structure):
+    _fields_ = (("version", ctypes.c_uint), *_FABRIC_FIELDS, ("mask", ctypes.c_uint), ("health", ctypes.c_ubyte))
 
 
 def _text(value: str | bytes) -> str:
@@ -65,15 +82,16 @@ def _sram_is_worn(handle: Any) -> bool:
     return bool(status.bThresholdExceeded)
 
 
-def _fabric(handle: Any) -> dict[str, int]:
+def _fabric(handle: Any) -> dict[str, int] | None:
     """Only the third version of the call tells the health."""
-    with contextlib.suppress(*_UNKNOWN):
-        info = pynvml.c_nvmlGpuFabricInfo_v3_t()
-        pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
-        return {"state": info.state, "status": info.status, "health": info.healthSummary}
-    info = pynvml.c_nvmlGpuFabricInfo_t()
-    pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info))
-    return {"state": info.state, "status": info.status}
+    library = ctypes.CDLL("libnvidia-ml.so.1")
+    info = _FabricInfoV3(version=ctypes.sizeof(_FabricInfoV3) | 3 << 24)
+    if _if_known(lambda: library.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))) == 0:
+        return {"state": info.state, "status": info.status, "health": info.health, "health_mask": info.mask}
+    first = _FabricInfo()
+    if library.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(first)) == 0:
+        return {"state": first.state, "status": first.status}
+    return None
 
 
 def _active_links(handle: Any) -> int | None:
@@ -135,7 +153,7 @@ def survey(questions: Questions) -> dict[str, Any]:
     }
 
 
-def xids() -> Iterator[dict[str, int]]:
+def xids() -> Iterator[dict[str, int | None]]:
     """For ever, unless no GPU can report any."""
     events = pynvml.nvmlEventSetCreate()
     indexes = {}
@@ -151,7 +169,12 @@ def xids() -> Iterator[dict[str, int]]:
             time.sleep(_AFTER_A_TIMEOUT if error.value == _TIMEOUT else _AFTER_AN_ERROR)
             continue
         if event.eventType == _XID_EVENTS and _address(event.device) in indexes:
-            yield {"number": event.eventData, "gpu_index": indexes[_address(event.device)]}
+            instance = getattr(event, "gpuInstanceId", _WHOLE_GPU)
+            yield {
+                "number": event.eventData,
+                "gpu_index": indexes[_address(event.device)],
+                "gpu_instance": None if instance == _WHOLE_GPU else instance,
+            }
 
 
 def _address(handle: Any) -> int | None:

@@ -16,6 +16,12 @@ class NvSwitchFabric:
     state: int
     status: int = 0
     health: int | None = None
+    health_mask: int = 0
+
+    @property
+    def is_recovering(self) -> bool:
+        """The driver is getting over an NVLink error by itself, which takes it 10 to 30 s."""
+        return self.health_mask >> 6 & 0b11 == 1
 
     @property
     def is_starting(self) -> bool:
@@ -53,6 +59,17 @@ class Gpu:
     compute_mode: int | None = None
 
     @property
+    def fabric_in_use(self) -> NvSwitchFabric | None:
+        """MIG turns NVLink off, and may leave the fabric starting for ever."""
+        return self.fabric if self.instances is None else None
+
+    def is_hit_by(self, xid: "Xid") -> bool:
+        """Under MIG, the driver may report the Xids of other jobs' instances too."""
+        own = {instance.gpu_instance for instance in self.instances or ()}
+        is_of_another = xid.gpu_instance is not None and own and not own & {xid.gpu_instance, None}
+        return self.index == xid.gpu_index and not is_of_another
+
+    @property
     def label(self) -> str:
         return f"GPU {self.index} ({self.uuid or 'UUID unknown'})"
 
@@ -63,6 +80,8 @@ class Xid:
 
     number: int
     gpu_index: int
+    gpu_instance: int | None = None
+    """None if it is of the whole GPU."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +124,7 @@ class HealthResult:
 
     fault: Outcome | None = None
     may_stay: bool = False
-    """The fault is one that a restart cures."""
+    """The node is used again whatever it or its workers have found: a restart cures that, or the user says so."""
     faulty_gpus: tuple[str, ...] = ()
     """By UUID."""
     remarks: tuple[str, ...] = ()

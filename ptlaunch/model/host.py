@@ -12,9 +12,7 @@ class DriverTrouble(Enum):
     ABSENT = auto()
     """It is not loaded or has no GPUs, which is also what a CPU node and the toolkit's stub say."""
     UNKNOWN = auto()
-    """It will not tell this process."""
-    NOT_ASKED = auto()
-    """The process that asks could not start, or died."""
+    """It will not tell this process, or the process that asks could not start or died."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,8 @@ class HostFacts:
     interfaces: tuple[str, ...]
     foreign_accelerator: bool = False
     """There is a device that torch can use and NVML cannot see."""
+    counted_by_torch: int | None = None
+    """Such devices, if their number was needed."""
     cpu_request: float | None = None
     """What its cgroup's weight stands for, if Kubernetes set it."""
     nccl_settings: Mapping[str, str] = field(default_factory=dict)

@@ -37,7 +37,7 @@ def ranges(numbers: Iterable[int]) -> str:
     return listing(named, MOST_NAMED + sum(last - first + 1 for first, last in runs[MOST_NAMED:]))
 
 
-def plural(noun: str, number: int | str) -> str:
+def plural(noun: str, number: int) -> str:
     return noun if number == 1 else f"{noun}s"
 
 

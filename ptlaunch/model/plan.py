@@ -152,7 +152,7 @@ class Plan:
     topology: Topology
     host: HostFacts
     command: Command
-    nproc: int | str
+    nproc: int
     """A word is left for torchrun to count."""
     nproc_source: str
     environment: Mapping[str, str]

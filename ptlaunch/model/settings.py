@@ -120,6 +120,12 @@ class Settings:
         "TIME",
         "Probation for an elastic node that dropped out of three short attempts. It doubles with each further one.",
     )
+    gpu_checks: str = _value(
+        "enforce",
+        values.one_of("enforce", "warn", "off"),
+        "enforce|warn|off",
+        "With warn, a node with a faulty GPU or driver is used anyway. With off, no fault is looked for.",
+    )
     gpu_timeout: float = _value(30.0, values.positive_duration, "TIME", "For the GPU driver to answer.")
     health_check: tuple[str, ...] = _commands(
         "A shell command that each node runs before each attempt and after each failure. "
@@ -226,7 +232,7 @@ GROUPS = {
         *("log_dir", "tee", "redirects", "local_ranks_filter", "report", "events", "metrics_port"),
         *("stall_report", "slow_report", "termination_log"),
     ),
-    "Health checks": ("health_check", "health_check_timeout", "gpu_timeout"),
+    "Health checks": ("health_check", "health_check_timeout", "gpu_checks", "gpu_timeout"),
     "Restarts and signals": (
         *("survive_eviction", "node_timeout", "rejoin_delay", "preload", "signals_to_handle", "exit_codes"),
     ),

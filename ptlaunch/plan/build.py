@@ -74,7 +74,7 @@ def build(
         notes.append(f"the master port, {topology.master_port}, is the command's own while an attempt runs")
 
     warnings = [*topology.claims.warnings, *misspelt_variables(environ)]
-    warnings += (finding.as_warning() for finding in hardware.warnings(nproc, topology, host, environ))
+    warnings += (finding.as_warning() for finding in hardware.warnings(nproc, settings, topology, host, environ))
     if settings.hang_timeout and (blind := [name for name in ("no_probe", "exec") if getattr(settings, name)]):
         message = f"--hang-timeout cannot see the ranks' collectives with {spelling(blind[0])}"
         warnings.append(Finding("bad-setting", message, "remove one of the two").as_warning())
@@ -113,7 +113,7 @@ def _set_defaults(
     topology: Topology,
     host: HostFacts,
     command: Command,
-    nproc: int | str,
+    nproc: int,
 ) -> list[str]:
     """Gives a note on each."""
     defaults, notes = {}, []

@@ -8,7 +8,7 @@ ONLY_TOOLS = Decision(Rule.ONLY_TOOLS, "it has only tools that do not train")
 
 
 def decide(
-    settings: Settings, topology: Topology, nproc: int | str, scan: Scan, is_torchrun: bool, is_entrypoint: bool
+    settings: Settings, topology: Topology, nproc: int, scan: Scan, is_torchrun: bool, is_entrypoint: bool
 ) -> Decision:
     """A command of only tools never comes here, since it needs no plan."""
     if told := _as_told(settings, topology, is_torchrun):
@@ -38,9 +38,9 @@ def _as_told(settings: Settings, topology: Topology, is_torchrun: bool) -> Decis
     return Decision(Rule.AS_TOLD, "the scheduler starts one task per worker") if topology.task else None
 
 
-def _lightning_if_it_must_spawn(scan: Scan, nproc: int | str, topology: Topology, settings: Settings) -> str | None:
+def _lightning_if_it_must_spawn(scan: Scan, nproc: int, topology: Topology, settings: Settings) -> str | None:
     """Under torchrun it refuses a world of any other size than its own, or with one device trains in each worker."""
-    if not (scan.lightning_ranks and isinstance(nproc, int)) or topology.resizable:
+    if not scan.lightning_ranks or topology.resizable:
         return None
     if scan.lightning_ranks == 1 and (settings.nproc_per_node or topology.nnodes_max > 1):
         return None

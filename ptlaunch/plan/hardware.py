@@ -21,7 +21,26 @@ _FIRST_DRIVERS = {11: 450, 12: 525, 13: 580}
 _SHM_HINT = "mount an emptyDir with `medium: Memory` at /dev/shm, or give docker --shm-size"
 
 
-def worker_count(settings: Settings, topology: Topology, host: HostFacts) -> tuple[int | str, str]:
+def devices_for_torch_to_count(settings: Settings, topology: Topology, host: HostFacts) -> str | None:
+    """The name of torch's module for the devices, if the number of workers is theirs and NVML has not counted them."""
+    asked = settings.nproc_per_node
+    if topology.task or isinstance(asked, int) or asked == "cpu" or not host.torch:
+        return None
+    if asked not in (None, "auto", "gpu"):
+        return asked
+    is_uncounted = host.foreign_accelerator or _has_no_answer(settings, host)
+    if host.gpus.visible or not is_uncounted or host.torch.accelerator is None:
+        return None
+    return "xpu" if host.torch.accelerator == "xpu" else "cuda"  # which ROCm's torch calls AMD's GPUs too
+
+
+def _has_no_answer(settings: Settings, host: HostFacts) -> bool:
+    """True if NVML has failed, and that is no reason to refuse the node."""
+    is_excused = settings.gpu_checks != "enforce" and host.gpus.trouble is DriverTrouble.BROKEN
+    return host.gpus.error is not None and (host.gpus.trouble is DriverTrouble.UNKNOWN or is_excused)
+
+
+def worker_count(settings: Settings, topology: Topology, host: HostFacts) -> tuple[int, str]:
     asked = settings.nproc_per_node
     origin = f"{settings.given['nproc_per_node'].source}={asked}: " if asked else ""
     if topology.task:
@@ -30,8 +49,8 @@ def worker_count(settings: Settings, topology: Topology, host: HostFacts) -> tup
         return asked, settings.given["nproc_per_node"].source
     if asked == "cpu":
         return host.usable_cpus, origin + "CPU quota and affinity"
-    if asked not in (None, "auto", "gpu") or (host.foreign_accelerator and not host.gpus.visible):
-        return asked or "auto", origin + "left to torchrun, since NVML cannot see these devices"
+    if host.counted_by_torch:
+        return host.counted_by_torch, origin + "the devices that torch counts"
     if host.gpus.visible:
         return host.gpus.visible, origin + "visible GPUs"
     if asked == "auto" and host.cpu_quota is not None:
@@ -39,25 +58,31 @@ def worker_count(settings: Settings, topology: Topology, host: HostFacts) -> tup
     return 1, origin + "no GPUs"
 
 
-def default_threads(local_workers: int | str, host: HostFacts, is_a_pod: bool = False) -> int | None:
+def default_threads(local_workers: int, host: HostFacts, is_a_pod: bool = False) -> int | None:
     """OMP_NUM_THREADS. One worker with no quota is left to torch, which counts cores and respects affinity."""
-    if not isinstance(local_workers, int):
-        return None
     if local_workers > 1:
         cpus = host.usable_cpus
         if is_a_pod and host.cpu_quota is None:  # the host's cores are shared, and only its request is its own
             cpus = min(cpus, round(host.cpu_request or 1))
-        return 1 if host.gpus.visible else max(1, cpus // local_workers)
+        return (
+            1
+            if host.gpus.visible or host.foreign_accelerator or host.counted_by_torch
+            else max(1, cpus // local_workers)
+        )
     return host.usable_cpus if host.usable_cpus < host.cpus else None
 
 
 def fault(settings: Settings, host: HostFacts, environ: Mapping[str, str], needs_torch: bool) -> Outcome | None:
     name = host.hostname
-    if host.gpus.error and _driver_matters(settings, host, environ):
+    if host.gpus.error and settings.gpu_checks == "enforce" and _driver_matters(settings, host, environ):
         hint = "run nvidia-smi there, then repair or avoid the node; to train on its CPUs, set CUDA_VISIBLE_DEVICES=-1"
         finding = Finding("gpu-driver", f"the GPU driver on {name} does not work", hint, (host.gpus.error,), host=name)
         return Outcome(exits.FAULTY_NODE, finding)
-    if settings.nproc_per_node == "gpu" and not (host.gpus.visible or host.foreign_accelerator):
+    asked = settings.nproc_per_node
+    lacks_named_devices = asked not in (None, "auto") and host.counted_by_torch == 0
+    if lacks_named_devices or (
+        asked == "gpu" and not (host.gpus.visible or host.foreign_accelerator or host.counted_by_torch)
+    ):
         message = f"{settings.given['nproc_per_node']} asks for a worker per GPU, but {name} has no visible GPU"
         hint = "request GPUs for the container (nvidia.com/gpu, --gres, --gpus), or use auto"
         return Outcome(exits.CONFIG, Finding("too-few-gpus", message, hint, _masking(environ), host=name))
@@ -106,10 +131,12 @@ def _masking(environ: Mapping[str, str]) -> tuple[str, ...]:
     return () if mask is None else (f"CUDA_VISIBLE_DEVICES is {mask!r}",)
 
 
-def warnings(nproc: int | str, topology: Topology, host: HostFacts, environ: Mapping[str, str]) -> Iterator[Finding]:
+def warnings(
+    nproc: int, settings: Settings, topology: Topology, host: HostFacts, environ: Mapping[str, str]
+) -> Iterator[Finding]:
     gpus = host.gpus
     needed = topology.task.local_rank + 1 if topology.task else nproc
-    if isinstance(needed, int) and needed > gpus.visible and gpus.present:
+    if needed > gpus.visible and gpus.present:
         message = (
             f"{phrases.counted(needed, 'worker')} on this node, but {phrases.counted(gpus.visible, 'visible GPU')}"
         )
@@ -120,9 +147,13 @@ def warnings(nproc: int | str, topology: Topology, host: HostFacts, environ: Map
                 " device 0"
             )
         yield Finding("too-few-gpus", message, hint, _masking(environ))
-    if gpus.error and gpus.trouble is DriverTrouble.UNKNOWN:
-        message = f"the GPUs of {host.hostname} cannot be counted or checked, since the driver does not say"
-        yield Finding("gpu-driver", message, "if it has some, give --nproc-per-node", (gpus.error,), host=host.hostname)
+    if gpus.error and _has_no_answer(settings, host) and settings.gpu_checks != "off":
+        message = f"the GPUs of {host.hostname} cannot be checked, since the driver does not say"
+        yield Finding("gpu-driver", message, "run nvidia-smi there", (gpus.error,), host=host.hostname)
+    used = gpus.own[:needed]
+    if len({gpu.index for gpu in used}) < len(used):
+        message = "several workers get MIG instances of one GPU, which NCCL before 2.30 refuses as duplicates"
+        yield Finding("too-few-gpus", message, "use whole GPUs, or one instance of each, or gloo")
     if finding := old_driver(host):
         yield finding
     if gpus.visible and host.torch and host.torch.accelerator is None:

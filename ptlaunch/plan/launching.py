@@ -122,7 +122,7 @@ def _rank_and_size(plan: Plan, assignment: Assignment) -> dict[str, str]:
     has_no_known_launcher = not (scan.launcher or scan.lightning_ranks)
     are_wanted = has_no_known_launcher or scan.needs_rank or (scan.may_read_rank and assignment.nnodes > 1)
     variables = {"RANK": str(assignment.node_rank), "WORLD_SIZE": str(assignment.nnodes)}
-    if isinstance(plan.nproc, int) and inherited.get("WORLD_SIZE") == str(assignment.nnodes * plan.nproc):
+    if inherited.get("WORLD_SIZE") == str(assignment.nnodes * plan.nproc):
         variables["WORLD_SIZE"] = inherited["WORLD_SIZE"]  # this operator counts ranks
     return {name: value for name, value in variables.items() if are_wanted or name in inherited}
 

@@ -89,7 +89,7 @@ def _merge_only(names: tuple[str, ...], options: Mapping[str, str], environ: Map
 
 def misspelt_variables(environ: Mapping[str, str]) -> list[Finding]:
     options, findings = [name.upper() for name in OPTIONS], []
-    for prefix, known in (("PTLAUNCH_", [*options, "TOKEN", "SHIM", "PYTHON"]), ("PET_", options)):
+    for prefix, known in (("PTLAUNCH_", [*options, "TOKEN", "SHIM", "PYTHON", "BASE_ENTRYPOINT"]), ("PET_", options)):
         for name in sorted(name for name in environ if name.upper().startswith(prefix)):
             # Only near misses: Kubernetes injects PTLAUNCH_PORT and the like for a Service of that name.
             close = difflib.get_close_matches(name.upper().removeprefix(prefix), known, 1, 0.85)

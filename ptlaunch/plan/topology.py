@@ -10,8 +10,8 @@ from ptlaunch.model.settings import Settings
 
 STATIC_PORT = 29500
 C10D_PORT = 29400
-_OTHER_PORTS = range(20000, 29000)
-"""Below those that Linux gives out by itself."""
+_OTHER_PORTS = range(20000, 28000)
+"""Below those that Linux gives out by itself, and below NCCL's own 28028."""
 _SIZE_HINT = "set PET_NNODES (or --nnodes) to the number of nodes, or add --standalone to run this node alone"
 
 
@@ -20,9 +20,8 @@ def resolve(settings: Settings, claims: Claims) -> Topology:
     size, rank = given.get("nnodes") or claims.nnodes, given.get("node_rank") or claims.node_rank
     if settings.standalone:
         return _standalone(settings, claims, size)
-    if claims.problem and not (
-        settings.nnodes and (settings.nnodes[1] == 1 or "node_rank" in given or _meets(settings))
-    ):
+    is_placed = size is not None and ("node_rank" in given or _meets(settings))
+    if claims.problem and not (is_placed or (settings.nnodes and settings.nnodes[1] == 1)):
         raise LaunchError(claims.problem)
     if size is None:
         claims = _check_alone(settings, claims, rank)

@@ -26,6 +26,12 @@ def read(env: Environment) -> Claims | None:
             "use one Job (replicas: 1) with a pod for each node, or set PET_NODE_RANK",
         )
         return Claims("jobset", problem=error.finding)
+    if stem and not explicit and (master := _master_in_another_job(env, stem)):
+        error = bad_setting(
+            f"{index} is not a node rank: the master, {master}, is in another Job, and has index 0 there",
+            "give each pod of this Job PET_NODE_RANK, one more than its index, or use one Job with a pod for each node",
+        )
+        return Claims("jobset", problem=error.finding)
     return Claims(
         "jobset" if child and (child[1] == 0 or in_later_child) else NAME,
         node_rank=env.claim(*plain.RANK) or index,
@@ -35,6 +41,13 @@ def read(env: Environment) -> Claims | None:
         address_hint="add a headless Service and name it in the pod's subdomain, or set MASTER_ADDR to JOB-0.SERVICE",
         dns_hint=pods.DNS_HINT,
     )
+
+
+def _master_in_another_job(env: Environment, stem: str) -> str | None:
+    """The master's name, if it is the first pod of another Job, as a JobSet's leader is to its workers."""
+    master = pods.named_master(env)
+    is_a_first_pod = master.endswith("-0") and master.partition("-")[0] == stem.partition("-")[0]
+    return master if is_a_first_pod and not master.startswith(stem) and not stem.startswith(master[:-1]) else None
 
 
 def _is_a_jobsets(env: Environment, stem: str, number: int) -> bool:

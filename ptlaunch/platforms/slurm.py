@@ -21,7 +21,8 @@ def read(env: Environment) -> Claims | None:
         return None
     size = env.claim("SLURM_STEP_NUM_NODES")
     if not size:
-        return _without_srun(env)
+        # SkyPilot runs the command on every node under its own srun, and unsets that step's variables.
+        return None if env.claim("SKYPILOT_NODE_IPS") else _without_srun(env)
     listed = env.claim(*_NODE_LISTS)
     hosts = listed.parse(expand_hosts) if listed else []
     identity = Claim(f"{job}.{env.text('SLURM_RESTART_COUNT') or 0}", "SLURM_JOB_ID")

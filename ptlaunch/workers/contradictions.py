@@ -80,8 +80,8 @@ class Contradictions:
         return contradictions.of_exception(raised, worker.view(), decision)
 
     async def _consider_per_node(self, worker: Worker, step: Step) -> None:
-        call, nproc = step.joining, self._plan.nproc
-        planned = self._assignment.nnodes * (nproc if isinstance(nproc, int) else 1)
+        call = step.joining
+        planned = self._assignment.nnodes * self._plan.nproc
         if self._plan.scan.lightning_ranks == 1 and not self._plan.scan.launcher:
             planned = 1
         is_lone = (

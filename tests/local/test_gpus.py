@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.lab.processes import TRAIN
+from tests.lab.processes import patched
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_gpus_are_counted_as_cuda_sees_them(plan, mask, more, count):
         process.fails(78, "too-few-gpus", "--nproc-per-node")
 
 
-@pytest.mark.parametrize(("state", "evidence"), [(18, "error 18"), (999, "error 999"), (-2, "crashed")])
+@pytest.mark.parametrize(("state", "evidence"), [(18, "error 18"), (999, "error 999")])
 @pytest.mark.quick
 def test_a_broken_driver_is_never_a_cpu_node(start, nvml, state, evidence):
     start("ptlaunch", "--", "true", FAKE_INIT=state, **nvml).fails(201, "gpu-driver", evidence)
@@ -80,6 +80,7 @@ def test_an_unloaded_driver_matters_only_if_a_gpu_is_expected(plan, env, is_a_fa
     assert plan(**env)[0].wait() == (201 if is_a_fault else 0)
 
 
+RECOVERING = 0b01_10_10_10
 FAULTY, WEAK, BUSY = ("gpu-fault", "error"), ("gpu-fault", "warning"), ("gpu-busy", "warning")
 
 
@@ -90,7 +91,15 @@ FAULTY, WEAK, BUSY = ("gpu-fault", "error"), ("gpu-fault", "warning"), ("gpu-bus
         ({"FAKE_ECC": -15}, FAULTY, ["GPU 1 (GPU-aa10-0000)", "has lost it"]),
         ({"FAKE_RECOVERY": 1, "FAKE_REMAP_FAILED": 1, "FAKE_SRAM": 1}, FAULTY, ["a reset", "remap", "SRAM"]),
         ({"FAKE_FABRIC_HEALTH": 2}, FAULTY, ["unhealthy"]),
+        ({"FAKE_FABRIC_HEALTH": 2, "CUDA_VISIBLE_DEVICES": "1"}, WEAK, ["unhealthy"]),
+        ({"FAKE_FABRIC_HEALTH": 2, "FAKE_FABRIC_MASK": RECOVERING, "PTLAUNCH_GPU_TIMEOUT": 3}, WEAK, ["recovering"]),
         ({"FAKE_FABRIC_STATUS": 999}, FAULTY, ["could not join"]),
+        ({"FAKE_FABRIC_STATUS": 999, "FAKE_OLD_FABRIC": 1}, FAULTY, ["could not join"]),
+        ({"FAKE_FABRIC_STATUS": 3}, WEAK, ["takes no part"]),
+        ({"FAKE_OLD_FABRIC": 1}, None, []),
+        ({"FAKE_BAD_NAME": 1}, None, []),
+        ({"FAKE_RECOVERY": 1, "PTLAUNCH_GPU_CHECKS": "warn"}, WEAK, ["a reset", "the job goes on;"]),
+        ({"FAKE_HANDLE": -15, "FAKE_FABRIC": 2, "PTLAUNCH_GPU_CHECKS": "off"}, None, []),
         ({"FAKE_FABRIC": 2, "PTLAUNCH_GPU_TIMEOUT": 3}, FAULTY, ["did not start"]),
         (
             {"FAKE_RECOVERY": 3, "FAKE_REMAP_PENDING": 1, "FAKE_ECC": 2, "FAKE_REPAIR": 1, "FAKE_FABRIC_HEALTH": 3},
@@ -134,6 +143,57 @@ def test_doctor_names_a_driver_that_is_too_old(start, nvml, tmp_path, cuda, env,
     assert ("error[cuda-mismatch]" in doctor.out) == is_too_old and f"for cuda {cuda}" in doctor.out
 
 
+def test_a_fabric_that_recovers_is_waited_for(start, gpus):
+    machine = gpus(2)
+    for name, value in {"FAKE_FABRIC_HEALTH": 2, "FAKE_FABRIC_MASK": RECOVERING}.items():
+        (machine.folder / name).write_text(str(value))
+    process = start("ptlaunch", "plan", "--json", "--gpu-timeout=10m", **machine.variables)
+    process.says("waiting for the GPUs' fabric")
+    for name in ("FAKE_FABRIC_HEALTH", "FAKE_FABRIC_MASK"):
+        (machine.folder / name).unlink()
+    assert "gpu-fault" not in process.succeeds(quietly=False).out
+
+
+@pytest.mark.parametrize(("workers", "codes"), [(1, set()), (2, {"too-few-gpus"})])
+def test_under_mig_the_fabric_is_not_waited_for_and_two_instances_are_warned_of(plan, workers, codes):
+    process, document = plan(f"--nproc-per-node={workers}", FAKE_GPUS=1, FAKE_MIG=2, FAKE_FABRIC=2)
+    assert {finding["code"] for finding in document["findings"]} - {"torch-without-cuda"} == codes
+    assert process.wait() == 0
+
+
+COUNTS = "import types; {} = types.SimpleNamespace(device_count=lambda: {})"
+
+
+@pytest.mark.parametrize(
+    ("options", "env"),
+    [([], {"FAKE_INIT": -2}), ([], {"FAKE_INIT": 4}), (["--gpu-checks=warn"], {"FAKE_INIT": 18})],
+    ids=["our-query-crashes", "no-permission", "told-to-go-on"],
+)
+def test_gpus_that_nvml_cannot_count_are_counted_by_torch(plan, tmp_path, options, env):
+    write_torch(tmp_path, "cuda: Optional[str] = '12.8'", COUNTS.format("cuda", 3))
+    process, document = plan(*options, PYTHONPATH=tmp_path, **env)
+    assert [(finding["code"], finding["severity"]) for finding in document["findings"]] == [("gpu-driver", "warning")]
+    assert (process.wait(), document["nproc_per_node"]) == (0, 3)
+
+
+@pytest.mark.parametrize(("kind", "module"), [("xpu", "xpu"), ("hip", "cuda")])
+def test_intels_and_amds_gpus_are_counted_by_torch(start, tmp_path, kind, module):
+    write_torch(tmp_path, f"{kind}: Optional[str] = '7'", COUNTS.format(module, 3))
+    with_device_files = patched("import glob; glob.glob = lambda pattern: [pattern]")
+    command = ("--per-node", "--", "sh", "-c", "echo $NPROC_PER_NODE $PET_NPROC_PER_NODE")
+    job = start(*with_device_files, *command, PYTHONPATH=tmp_path, PET_NPROC_PER_NODE="auto")
+    assert job.succeeds().out == "3 3\n"
+
+
+@pytest.mark.parametrize(
+    ("torch", "code"),
+    [("raise ImportError('libze_loader.so')", "bad-setting"), (COUNTS.format("xpu", 0), "too-few-gpus")],
+)
+def test_devices_that_torch_cannot_count_are_not_guessed(start, tmp_path, torch, code):
+    write_torch(tmp_path, "xpu: Optional[str] = '7'", torch)
+    start("ptlaunch", "--nproc-per-node=xpu", "--", "true", PYTHONPATH=tmp_path).fails(78, code, "--nproc-per-node")
+
+
 def test_a_hanging_driver(start, nvml):
     start("ptlaunch", "--gpu-timeout=1", "--", "true", FAKE_INIT=-1, **nvml).fails(201, "gpu-driver", "did not answer")
 
@@ -169,9 +229,9 @@ def test_more_workers_than_gpus_is_a_warning_with_both_numbers(plan):
     assert "too-few-gpus" not in str(plan("--nproc-per-node=2", FAKE_GPUS=2)[1]["findings"])
 
 
-def write_torch(folder, version_file):
+def write_torch(folder, version_file, package="raise SystemExit(9)"):
     (folder / "torch/distributed").mkdir(parents=True)
-    for name, text in {"__init__": "raise SystemExit(9)", "distributed/run": "", "version": version_file}.items():
+    for name, text in {"__init__": package, "distributed/run": "", "version": version_file}.items():
         (folder / f"torch/{name}.py").write_text(text)
 
 
@@ -195,27 +255,3 @@ def test_one_worker_per_gpu_and_their_use_in_status(start, nvml, script, touch):
     assert [(rank["gpu_percent"], rank["gpu_memory_bytes"]) for rank in ranks] == [(10, 2**30), (20, 2**31)]
     touch("finish")
     job.succeeds(quietly=False)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
-class TestRealGpu:
-    def test_the_count_is_torchs(self, start):
-        counted = start("python", "-c", "import torch; print(torch.cuda.device_count())", CUDA_VISIBLE_DEVICES=None)
-        planned = start("ptlaunch", "plan", "--json", CUDA_VISIBLE_DEVICES=None)
-        assert json.loads(planned.succeeds(False).out)["nproc_per_node"] == int(counted.succeeds().out)
-
-    @pytest.mark.parametrize("mode", [[], ["--warm"]])
-    def test_the_example_trains_with_nccl(self, start, mode):
-        job = start("ptlaunch", *mode, TRAIN, CUDA_VISIBLE_DEVICES=None).succeeds(False)
-        assert "on cuda:0" in job.out and "training finished" in job.out and "despite --warm" not in job.err
-
-    def test_doctor_measures_nccl(self, start):
-        assert (
-            "on nccl: the sum is right"
-            in start("ptlaunch", "doctor", "--job", CUDA_VISIBLE_DEVICES=None).succeeds(False).out
-        )
-
-    def test_cuda_out_of_memory(self, start, script):
-        job = start("ptlaunch", script("import torch; torch.empty(2**42, device='cuda')"), CUDA_VISIBLE_DEVICES=None)
-        job.fails(1, "out-of-memory", "GPU memory")

@@ -2,13 +2,15 @@
 
 import re
 import shutil
+import signal
 import site
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.lab.processes import ROOT, TRAIN
+from tests.lab.processes import ROOT, TRAIN, until
 
 ENTRYPOINTS = ROOT / "entrypoints"
 
@@ -54,6 +56,22 @@ def test_the_entrypoint_still_gives_a_shell(start, tmp_path, argv):
     with open(tmp_path / "typed") as typed:
         shell = start(ENTRYPOINTS / "ptlaunch-entrypoint", *argv, stdin=typed).succeeds()
     assert shell.out == ("0\n" if argv[1:] else "shell\n")
+
+
+@pytest.mark.parametrize("options", [[], ["--max-restarts=1", "--"]])
+def test_pyxis_sees_the_entrypoints_own_process_stop(start, options):
+    job = start(ENTRYPOINTS / "ptlaunch-entrypoint", *options, "sh", "-c", "kill -STOP $$ ; exit 0")
+    until(lambda: job.main.status() == psutil.STATUS_STOPPED, job.__repr__)
+    job.signal(signal.SIGCONT)
+    assert job.succeeds().err == ""
+
+
+def test_the_base_images_entrypoint_runs_first_and_once(start, script):
+    base = script('#!/bin/sh\necho banner; export COMPAT=on; exec "$@"', "", "base.sh")
+    argv = (ENTRYPOINTS / "ptlaunch-entrypoint", "--", script("say(os.environ.get('COMPAT'), sys.argv[1:])"), "a b", "")
+    assert start(*argv, PTLAUNCH_BASE_ENTRYPOINT=base).succeeds().out == "banner\non ['a b', '']\n"
+    assert start(*argv, PTLAUNCH_BASE_ENTRYPOINT="off").succeeds().out == "None ['a b', '']\n"
+    start(*argv, PTLAUNCH_BASE_ENTRYPOINT="/no/such/file").fails(78, "bad-setting", "PTLAUNCH_BASE_ENTRYPOINT")
 
 
 def test_sagemakers_train_argument(start, script):

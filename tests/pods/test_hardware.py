@@ -127,6 +127,39 @@ def test_a_contained_error_costs_a_restart_and_no_node(node, gpus, touch):
     finish(touch, nodes)
 
 
+@pytest.mark.parametrize(
+    ("error", "state", "options"),
+    [
+        ("CUDA error: uncorrectable NVLink error detected", {"FAKE_XID": 145}, []),
+        ("bad batch", {"FAKE_XID": 149}, []),
+        (ECC, {"FAKE_RECOVERY": 1, "FAKE_XID": 79}, ["--gpu-checks=warn"]),
+        (ECC, {}, ["--gpu-checks=off"]),
+    ],
+    ids=["a-link-that-healed", "an-xid-to-ignore", "warn", "off"],
+)
+def test_a_node_that_need_not_go_is_used_again(node, gpus, touch, error, state, options):
+    machines = gpus(), gpus()
+    nodes = [node(rank, machine, "--max-restarts=1", *options, ERROR=error) for rank, machine in enumerate(machines)]
+    up(nodes)
+    if state:
+        machines[1].set(**state)
+        nodes[0].says(f"Xid {state['FAKE_XID']}")
+    touch("fail")
+    up(nodes, 1)
+    finish(touch, nodes)
+    assert nodes[0].report["attempts"][0]["cause"]["code"] == ("gpu-fault" if "CUDA" in error else "worker-exception")
+
+
+def test_an_xid_of_nvlink5_condemns_a_gpu_that_the_driver_wants_reset(node, gpus, touch):
+    machines = gpus(), gpus()
+    nodes = [node(rank, machine) for rank, machine in enumerate(machines)]
+    up(nodes)
+    machines[1].set(FAKE_RECOVERY=1, FAKE_XID=145)
+    nodes[0].says("recovery action for it is a reset")
+    touch("fail")
+    agree(nodes, 201, "gpu-fault", "is faulty", "a reset")
+
+
 def test_an_xid_that_the_job_outlived_has_no_part_in_its_failure(lab, script, gpus):
     machine, stops = gpus(), "if os.path.exists('seen'): after += 1; assert after < 160\n    step += 1"
     path = script("after = 0" + scripts.LOOP.replace("step += 1", stops), scripts.GROUP)

@@ -74,7 +74,8 @@ def test_a_system_without_cgroups_has_no_limits(tmp_path):
         ("cpu", {"cpu_quota": 16.0, "cpus": 2}, 2, "1"),
         ("2", {}, 2, "4"),
         (None, {"gpus": Gpus(4, 4)}, 4, "1"),
-        (None, {"foreign_accelerator": True}, "auto", None),
+        (None, {"foreign_accelerator": True, "counted_by_torch": 2}, 2, "1"),
+        (None, {"foreign_accelerator": True, "counted_by_torch": 0}, 1, None),
     ],
 )
 def test_workers_and_threads(asked, facts, workers, threads):

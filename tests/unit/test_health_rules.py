@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis.hardware import fabric, gpu_health
+from ptlaunch.diagnosis.hardware import fabric, gpu_faults, gpu_health
 from ptlaunch.diagnosis.hardware.gpu_health import Kind
 from ptlaunch.host import fabric as host_fabric
 from ptlaunch.host import nccl
 from ptlaunch.model.claims import Task
-from ptlaunch.model.hardware import Fabric, Gpu, Port
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.hardware import Fabric, Gpu, MigInstance, Port, Xid
 from ptlaunch.model.host import Gpus, TorchBuild
+from ptlaunch.model.ranks import Failure
 from ptlaunch.plan import torchrun
 from tests.lab.adapters import write_port
 from tests.unit.test_platforms import make_plan
@@ -21,7 +23,8 @@ from tests.unit.test_platforms import make_plan
     ("xids", "while_training", "after_a_failure"),
     [
         ((48, 62, 64, 79, 95, 119, 158), Kind.FAULTY, Kind.FAULTY),
-        ((74, 144, 150), Kind.WARNING, Kind.FAULTY),
+        ((74,), Kind.WARNING, Kind.FAULTY),
+        ((144, 150), Kind.WARNING, Kind.OF_A_LINK),
         ((94,), Kind.WARNING, Kind.CONTAINED),
         ((13, 31, 43, 69), Kind.SCRIPTS, Kind.SCRIPTS),
         ((63, 92, 109, 121, 9999), Kind.WARNING, Kind.WARNING),
@@ -30,8 +33,43 @@ from tests.unit.test_platforms import make_plan
 )
 def test_xids(xids, while_training, after_a_failure):
     for xid in xids:
-        signs = [gpu_health.of_xid(xid, Gpu(0), has_failed) for has_failed in (False, True)]
+        signs = [gpu_health.of_xid(xid, Gpu(0, recovery_action=0), has_failed) for has_failed in (False, True)]
         assert [sign and sign.kind for sign in signs] == [while_training, after_a_failure]
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "is_the_verdict", "may_stay"),
+    [
+        (0, "worker-exception", False, False),
+        (0, "gpu-fault", True, True),
+        (1, "worker-exception", True, False),
+        (1, "gpu-fault", True, False),
+        (None, "worker-exception", False, False),
+        (None, "gpu-fault", True, False),
+    ],
+)
+def test_an_xid_of_nvlink5_goes_by_the_recovery_action(action, error, is_the_verdict, may_stay):
+    gpu = Gpu(0, "GPU-a", recovery_action=action)
+    signs = [gpu_health.of_xid(145, gpu, True), *gpu_health.standing(Gpus(own=(gpu,), devices=(gpu,)), True)]
+    failure = Failure(Outcome(1, Finding(error, "it failed", "", rank=0)), "cause")
+    found = gpu_faults.of_gpus(signs, gpu_faults.FailedAttempt([failure], {0: gpu}), "host")
+    assert (found.fault is not None, found.may_stay) == (is_the_verdict, may_stay)
+    assert found.faulty_gpus == (("GPU-a",) if is_the_verdict and not may_stay else ())
+
+
+@pytest.mark.parametrize(
+    ("facts", "kind"),
+    [({}, Kind.FAULTY), ({"recovery_action": 0}, Kind.CONTAINED), ({"instances": (MigInstance("m"),)}, Kind.WARNING)],
+    ids=["no-recovery-action", "none-needed", "shared-by-mig"],
+)
+def test_new_ecc_errors_after_a_failure(facts, kind):
+    before, now = (Gpus(own=(gpu,), devices=(gpu,)) for gpu in (Gpu(0, "a", ecc_errors=n, **facts) for n in (0, 1)))
+    assert [sign.kind for sign in gpu_health.since(before, now, has_failed=True)] == [kind]
+
+
+@pytest.mark.parametrize(("own", "reported", "is_hit"), [(1, 1, True), (1, 2, False), (1, None, True), (None, 2, True)])
+def test_under_mig_another_instances_xid_is_not_the_jobs(own, reported, is_hit):
+    assert Gpu(0, instances=(MigInstance("m", own),)).is_hit_by(Xid(94, 0, reported)) == is_hit
 
 
 @pytest.mark.parametrize(("listed", "lost"), [(1, ["GPU-b"]), (2, [])], ids=["vanished", "denied"])

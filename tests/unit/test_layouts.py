@@ -51,6 +51,37 @@ def test_an_indexed_job_whose_name_ends_in_a_number(resolve):
     assert resolve(CASES["jobset-replicas-one-pod-each"] | {"files": {"/etc/hosts": hosts}}).node_rank == 0
 
 
+def test_skypilot_on_slurm(resolve):
+    allocation = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "n[1-2]"}
+    own = {"SKYPILOT_NODE_IPS": "192.0.2.1\n192.0.2.2", "SKYPILOT_NUM_NODES": "2", "SKYPILOT_NODE_RANK": "1"}
+    shape = resolve({"hostname": "n2", "env": allocation | own})
+    assert (shape.nnodes_max, shape.node_rank, shape.master_addr) == (2, 1, "192.0.2.1")
+    with pytest.raises(LaunchError):
+        resolve({"hostname": "n1", "env": allocation})
+
+
+@pytest.mark.parametrize(
+    ("pod", "master", "more", "rank"),
+    [
+        ("gpt-workers-0-0", "gpt-leader-0-0.gpt", {}, None),
+        ("gpt-workers-0-1", "gpt-leader-0-0.gpt", {}, None),
+        ("gpt-workers-0-0", "gpt-leader-0-0.gpt", {"PET_NODE_RANK": "1"}, 1),
+        ("gpt-workers-0-0", "gpt-leader-0-0.gpt", {"PET_RDZV_BACKEND": "c10d"}, "any"),
+        ("gpt-leader-0-0", "gpt-leader-0-0.gpt", {}, 0),
+        ("gpt-workers-0-1", "gpt-workers-0-0.gpt", {}, 1),
+        ("gpt-0", "gpt-master", {}, 0),
+        ("gpt-0", "192.0.2.0", {}, 0),
+    ],
+)
+def test_a_jobset_whose_master_is_in_another_job(resolve, pod, master, more, rank):
+    env = K8S | {"JOB_COMPLETION_INDEX": pod[-1], "WORLD_SIZE": "3", "MASTER_ADDR": master} | more
+    if rank is None:
+        with pytest.raises(LaunchError, match="in another Job"):
+            resolve({"hostname": pod, "env": env})
+    else:
+        assert resolve({"hostname": pod, "env": env}).node_rank == (None if rank == "any" else rank)
+
+
 def test_a_step_that_is_started_from_a_terminal(resolve):
     assert resolve(CASES["slurm-pty-shell"], is_slurms_task=True).nnodes_max == 8
 

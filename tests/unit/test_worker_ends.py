@@ -31,6 +31,8 @@ ENDS = {
     "kill": (None, KILL, "", 137, "worker-signal", "SIGKILL"),
     "segv": (None, SEGV, "", 139, "worker-signal", "SIGSEGV"),
     "c-assert": (None, ABORT, "k.c:7: f: Assertion `n > 0' failed.\n", 134, "worker-signal", "`n > 0'"),
+    "rocm-fault": (None, ABORT, "Memory access fault by GPU node-2 on address 0x7f\n", 1, "worker-exception", "node-2"),
+    "rocm-hang": (None, ABORT, "HW Exception by GPU node-4 reason :GPU Hang\n", 1, "worker-exception", "lost its GPU"),
     "exit-text": (None, 1, "no data in /mnt\n", 1, "worker-exit", "code 1\n  it printed: no data in /mnt"),
     "hostile-stderr": (None, 7, "bad \udcff\x1b]0;x\x07 end", 7, "worker-exit", r"\x1b]0;x\x07 end"),
     "caught": (None, 3, printed("KeyError: 'k'"), 3, "worker-exit", "it printed: KeyError: 'k'"),

@@ -22,13 +22,16 @@ _GAVE_UP = re.compile(
     r"Aborting process on rank \d+ due to (?:timeout|error) -|" + _WATCHDOGS
 )
 _WHAT = "what():"
+_BEFORE_ROCMS_ABORT = re.compile(r"(?:Memory access fault|HW Exception) by GPU node|HSA_STATUS_ERROR_")
 _LAST_ERROR = "Last error:"
 _TRACEBACK = "Traceback (most recent call last)"
 _ASSERTION = re.compile(r"Assertion [`'].*[`'] failed")
 _THREAD_OF_A_KERNEL = re.compile(r" ?block: \[[\d,]+\], thread: \[[\d,]+\]")
 _COMPLAINT = re.compile(r"(?:\S+(?: \S+){0,3}: error|Error|ERROR): \S")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?:Error|Exception|Interrupt)\b(?::|$)")
-_CONTINUATION = re.compile(r"CUDA kernel errors|For debugging|Compile with|Search for|Device-side|nccl\w+:|Last error:")
+_CONTINUATION = re.compile(
+    r"(?:CUDA|HIP) kernel errors|For debugging|Compile with|Search for|Device-side|nccl\w+:|Last error:"
+)
 _NOISE = re.compile(
     r"\[[IW]\d+ |[IWE]\d{4} \d\d:|frame #\d+|File \"|\W*$|.*\bNCCL INFO |.*\w+Warning: |warnings\.warn\(|.*\d+%\|"
     r"|Exception raised from |terminate called|Traceback \(most"
@@ -128,7 +131,10 @@ def _native_error_at(lines: Sequence[str]) -> int | None:
     for at, line in enumerate(lines):
         if _GAVE_UP.search(line):
             return at
-    return next((at for at in reversed(range(len(lines))) if lines[at].lstrip().startswith(_WHAT)), None)
+    for at in reversed(range(len(lines))):
+        if lines[at].lstrip().startswith(_WHAT) or _BEFORE_ROCMS_ABORT.search(lines[at]):
+            return at
+    return None
 
 
 def _native_error(lines: Sequence[str]) -> str:

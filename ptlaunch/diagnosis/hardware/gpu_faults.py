@@ -34,9 +34,9 @@ def of_gpus(signs: Sequence[Sign], failed_attempt: FailedAttempt, host: str) -> 
     gpu_of = failed_attempt.gpu_of
     causes = [failure.outcome.cause for failure in failed_attempt.failures if failure.outcome.cause]
     met = next((cause for cause in causes if cause.code == "gpu-fault"), None)
-    contained = [sign for sign in signs if sign.kind is Kind.CONTAINED]
+    contained = [sign for sign in signs if sign.kind is Kind.CONTAINED or (met and sign.kind is Kind.OF_A_LINK)]
     faulty = [sign for sign in signs if sign.kind is Kind.FAULTY and not _is_part_of(sign, contained)]
-    if finding := gpu_health.fault(faulty or contained, host):
+    if finding := gpu_health.fault([*faulty, *contained], host):
         first = (faulty or contained)[0].gpu
         user = next((rank for rank, gpu in gpu_of.items() if gpu.index == first.index), None)
         finding = replace(finding, rank=met.rank if met else user)
@@ -52,7 +52,7 @@ def of_gpus(signs: Sequence[Sign], failed_attempt: FailedAttempt, host: str) -> 
 
 def _is_part_of(sign: Sign, contained: Sequence[Sign]) -> bool:
     """A contained error counts as an uncorrected one too."""
-    return sign.is_of_ecc and any(other.gpu.index == sign.gpu.index for other in contained)
+    return sign.is_of_ecc and any(x.gpu.index == sign.gpu.index and x.kind is Kind.CONTAINED for x in contained)
 
 
 def _uuids(gpus: Sequence[Gpu]) -> tuple[str, ...]:
@@ -67,7 +67,6 @@ def _remarks(signs: Sequence[Sign], host: str) -> tuple[str, ...]:
     )
 
 
-def driver_fault(error: str, host: str) -> Outcome:
+def broken_driver(error: str, host: str) -> Finding:
     hint = "run nvidia-smi there, then repair or avoid the node"
-    finding = Finding("gpu-driver", f"the GPU driver on {host} has stopped working", hint, (error,), host=host)
-    return Outcome(exits.FAULTY_NODE, finding)
+    return Finding("gpu-driver", f"the GPU driver on {host} has stopped working", hint, (error,), host=host)

@@ -15,6 +15,8 @@ class Kind(Enum):
     FAULTY = auto()
     CONTAINED = auto()
     """The hardware's doing, but a restart suffices."""
+    OF_A_LINK = auto()
+    """An NVLink error for which the driver's recovery action says what is needed. By itself it is only a warning."""
     WARNING = auto()
     BUSY = auto()
     """A setting or another process may be in the job's way."""
@@ -47,17 +49,22 @@ _RECOVERY_ACTIONS = {
 }
 _SLOWDOWNS = {0x8: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
 _FABRIC_COMPLETED, _FABRIC_UNHEALTHY, _FABRIC_LIMITED = 3, 2, 3
+_NOT_SUPPORTED = 3
+_NO_ACTION = 0
 _PROHIBITED, _EXCLUSIVE = 2, 3
 _MOST_RESERVED = 0.1
 """The driver's own share of the memory counts as used."""
 _LEAST_FOREIGN_BYTES = 2**31
 
 _XIDS_OF_A_FAULT = (46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
-_XIDS_OF_NVLINK = (74, *range(144, 151))
+_XID_OF_NVLINK = 74
+_XIDS_OF_NVLINK5 = range(144, 151)
+"""About half of NVIDIA's rules for these say to ignore them. Which rule holds is not in the number."""
 _XIDS_OF_THE_SCRIPT = (11, 13, 25, 31, 32, 43, 69, 80)
 _XID_CONTAINED = 94
 _XID_AFTER_ANOTHER = 45
-XID_OF_A_NEW_RECOVERY_ACTION = 154
+_XID_OF_A_NEW_RECOVERY_ACTION = 154
+XIDS_THAT_MAY_CHANGE_THE_RECOVERY_ACTION = (*_XIDS_OF_NVLINK5, _XID_OF_A_NEW_RECOVERY_ACTION)
 _XID_MEANINGS = {
     13: "an exception in a kernel",
     31: "a bad memory access",
@@ -71,14 +78,17 @@ _XID_MEANINGS = {
     95: "an uncontained memory error",
     119: "its firmware does not answer",
     120: "its firmware has failed",
-    **dict.fromkeys(_XIDS_OF_NVLINK, "an NVLink error"),
+    **dict.fromkeys((_XID_OF_NVLINK, *_XIDS_OF_NVLINK5), "an NVLink error"),
 }
 
 
 def standing(gpus: Gpus, needs_every_gpu: bool) -> list[Sign]:
     """What one survey shows. NCCL needs a handle for every GPU, those that the job does not use too."""
     own = _whole(gpus.own)
-    signs = [sign for gpu in own for sign in (*_faults(gpu), *_weaknesses(gpu), *_missing_links(gpu, gpus.devices))]
+    signs: list[Sign] = []
+    for gpu in own:
+        signs += (*_faults(gpu), *_of_its_fabric(gpu, needs_every_gpu), *_weaknesses(gpu))
+        signs += _missing_links(gpu, gpus.devices)
     for gpu in gpus.devices:
         if gpu.error and gpu.index not in {known.index for known in own}:
             kind = Kind.FAULTY if needs_every_gpu or not own else Kind.WARNING
@@ -101,15 +111,25 @@ def _faults(gpu: Gpu) -> Iterator[Sign]:
         yield Sign(gpu, Kind.FAULTY, "a remap of its bad memory rows has failed")
     if gpu.sram_is_worn:
         yield Sign(gpu, Kind.FAULTY, "its SRAM has had more ECC errors than NVIDIA's threshold")
-    if not (fabric := gpu.fabric):
+
+
+def _of_its_fabric(gpu: Gpu, has_peers: bool) -> Iterator[Sign]:
+    """CUDA does not start before the fabric has. Its health matters only to ranks that talk to each other."""
+    if not (fabric := gpu.fabric_in_use):
         return
-    if fabric.is_starting:
+    if fabric.is_recovering:  # if the driver gives up, its recovery action says so
+        yield Sign(gpu, Kind.WARNING, "its NVSwitch fabric is still recovering from an error")
+    elif fabric.is_starting:
         yield Sign(gpu, Kind.FAULTY, "its NVSwitch fabric did not start within --gpu-timeout")
-    elif fabric.state == _FABRIC_COMPLETED and fabric.status:
+    elif fabric.state != _FABRIC_COMPLETED:
+        return
+    elif fabric.status == _NOT_SUPPORTED:
+        yield Sign(gpu, Kind.WARNING, "it takes no part in its NVSwitch fabric")
+    elif fabric.status:
         yield Sign(gpu, Kind.FAULTY, f"it could not join its NVSwitch fabric (NVML error {fabric.status})")
-    elif fabric.state == _FABRIC_COMPLETED and fabric.health == _FABRIC_UNHEALTHY:
-        yield Sign(gpu, Kind.FAULTY, "its NVSwitch fabric is unhealthy")
-    elif fabric.state == _FABRIC_COMPLETED and fabric.health == _FABRIC_LIMITED:
+    elif fabric.health == _FABRIC_UNHEALTHY:
+        yield Sign(gpu, Kind.FAULTY if has_peers else Kind.WARNING, "its NVSwitch fabric is unhealthy")
+    elif fabric.health == _FABRIC_LIMITED:
         yield Sign(gpu, Kind.WARNING, "its NVSwitch fabric has limited capacity")
 
 
@@ -131,7 +151,7 @@ def slowdowns(clock_reasons: int) -> str:
 
 def _missing_links(gpu: Gpu, devices: Sequence[Gpu]) -> Iterator[Sign]:
     most = max((other.active_links or 0 for other in devices if other.model == gpu.model), default=0)
-    if gpu.active_links is not None and gpu.active_links < most:
+    if gpu.instances is None and gpu.active_links is not None and gpu.active_links < most:
         yield Sign(gpu, Kind.WARNING, f"it has {gpu.active_links} active NVLinks, where a like GPU has {most}")
 
 
@@ -159,18 +179,32 @@ def since(before: Gpus, now: Gpus, has_failed: bool) -> Iterator[Sign]:
             yield Sign(earlier, Kind.FAULTY, "the driver no longer lists it")
         elif gpu and earlier.ecc_errors is not None and (rise := (gpu.ecc_errors or 0) - earlier.ecc_errors) > 0:
             errors = phrases.counted(rise, "new uncorrected ECC error")
-            yield Sign(gpu, Kind.FAULTY if has_failed else Kind.WARNING, f"it has had {errors}", is_of_ecc=True)
+            yield Sign(gpu, _kind_of_ecc_errors(gpu, has_failed), f"it has had {errors}", is_of_ecc=True)
+
+
+def _kind_of_ecc_errors(gpu: Gpu, has_failed: bool) -> Kind:
+    """The counter is the whole GPU's, so under MIG the errors may be another job's."""
+    if not has_failed or gpu.instances is not None:
+        return Kind.WARNING
+    return Kind.CONTAINED if gpu.recovery_action == _NO_ACTION else Kind.FAULTY
+
+
+def as_warnings(signs: Sequence[Sign]) -> list[Sign]:
+    """For `--gpu-checks warn`."""
+    return [replace(sign, kind=Kind.WARNING) if sign.kind in (Kind.FAULTY, Kind.CONTAINED) else sign for sign in signs]
 
 
 def of_xid(number: int, gpu: Gpu, has_failed: bool) -> Sign | None:
     meaning = _XID_MEANINGS.get(number)
     text = f"the driver reported Xid {number}" + (f" ({meaning})" if meaning else "")
-    if number in (_XID_AFTER_ANOTHER, XID_OF_A_NEW_RECOVERY_ACTION):
+    if number in (_XID_AFTER_ANOTHER, _XID_OF_A_NEW_RECOVERY_ACTION):
         return None
     if number in _XIDS_OF_THE_SCRIPT:
         return Sign(gpu, Kind.SCRIPTS, text)
-    if number in _XIDS_OF_A_FAULT or (has_failed and number in _XIDS_OF_NVLINK):
+    if number in _XIDS_OF_A_FAULT or (has_failed and number == _XID_OF_NVLINK):
         return Sign(gpu, Kind.FAULTY, text)
+    if has_failed and number in _XIDS_OF_NVLINK5 and gpu.recovery_action is not None:
+        return Sign(gpu, Kind.OF_A_LINK, text)
     return Sign(gpu, Kind.CONTAINED if has_failed and number == _XID_CONTAINED else Kind.WARNING, text)
 
 
@@ -190,7 +224,7 @@ def fault(signs: Sequence[Sign], host: str) -> Finding | None:
         return None
     first, *others = signs
     evidence = tuple(_told(sign, beside=first) for sign in others[: phrases.MOST_NAMED])
-    if first.kind is Kind.CONTAINED:
+    if first.kind is not Kind.FAULTY:
         hint = "a restart suffices; if this GPU does it again, have it checked"
         return Finding("gpu-fault", f"{first.gpu.label} on {host} failed: {first.text}", hint, evidence, host=host)
     return Finding("gpu-fault", f"{first.gpu.label} on {host} is faulty: {first.text}", GPU_HINT, evidence, host=host)
