@@ -339,6 +339,7 @@ def environment_of(text, env, **options):
     files = {
         "run.sh": text,
         "needs.py": NEEDS_A_RANK,
+        "needs_and_spawns.py": f"{NEEDS_A_RANK}\n{WORK}import torch\ntorch.multiprocessing.spawn(work)",
         "spawns.py": f"{WORK}import torch\ntorch.multiprocessing.spawn(work)",
     }
     plan = make_plan(env, options=options, scan=scan_of("bash run.sh", files, **env))
@@ -359,6 +360,7 @@ TWO_NODES = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "MASTER_ADDR": "m"}
         ("python needs.py; torchrun x.py", {}, ("0", "1")),
         ("if [ $N ]; then torchrun needs.py; else python needs.py; fi", {}, (None, None)),
         ("python spawns.py", {}, (None, None)),
+        ("python needs_and_spawns.py", {}, ("0", "1")),
         ("python spawns.py", TWO_NODES, ("1", "2")),
         ("torchrun x.py", {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "m"}, ("1", "2")),
         ("torchrun x.py", TWO_NODES | {"RANK": "1", "WORLD_SIZE": "8", "PET_NPROC_PER_NODE": "4"}, ("1", "8")),

@@ -89,6 +89,7 @@ class _Scanner:
         scripts = [script for _, script in self._scripts]
         launches = [] if self._is_a_worker_with_a_side_job() else self._launches
         shows_rank = self._names_a_rank or any(script.shows_rank for script in scripts)
+        unranked = [*self._never_launched(), *(script for script in scripts if script.launcher)]
         is_plain = not (self._blind_spots or shows_rank or self._launches)
         return Scan(
             launcher=launches[0].launcher if launches else None,
@@ -97,7 +98,7 @@ class _Scanner:
             shows_rank=shows_rank or bool(self._launches),
             blind_spot=next(iter(self._blind_spots), None),
             has_python=self._has_python,
-            needs_rank=self._needs_rank or any(script.needs_rank for script in self._never_launched()),
+            needs_rank=self._needs_rank or any(script.needs_rank for script in unranked),
             may_read_rank=self._may_read_rank or any(script.launcher or script.lightning_ranks for script in scripts),
             gives_the_size=any(_GIVES_THE_SIZE.search(" ".join(launch.argv)) for launch in launches),
             python=self._python,
