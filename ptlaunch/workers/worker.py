@@ -52,7 +52,7 @@ class Worker(Rank):
         self._owed_signal: int | None = None
         self._hold: Hold | None = None
         self._signalled_scripts: list[int] = []
-        self._owed_to_shells: dict[int, int] = {}
+        self._owed_to_parents: dict[int, int] = {}
         self._heard_out = asyncio.Event()
         self._speaker_left_at = 0.0
         self._interpreters: list[Interpreter] = []
@@ -160,19 +160,31 @@ class Worker(Rank):
         A rank that is already exiting is spared, since its own status may be the cause.
         """
         if self._hold:
-            if self._owed_to_shells and all(map(wrappers.has_ended, self._signalled_scripts)):
-                self._hold.release(self._owed_to_shells)
-                self._owed_to_shells = {}
+            if self._owed_to_parents and all(map(wrappers.has_ended, self._signalled_scripts)):
+                self._hold.release(self._owed_to_parents)
+                self._owed_to_parents = {}
         elif self._owed_signal and self.alive and self.pid and not self.leaving:
-            targets = self._signalled_scripts = self._targets()
-            shells = wrappers.shells_above(targets, self.pid)
-            self._owed_to_shells = dict.fromkeys(shells, self._owed_signal)
-            self._hold = Hold([*targets, *shells])
-            self._hold.add(shells)
+            targets = self._targets()
+            parents = wrappers.shells_above(targets, self.pid)
+            if spawned := self._spawned_ranks(self._owed_signal):
+                targets, parents = spawned, [*targets, *parents]
+            self._signalled_scripts = targets
+            self._owed_to_parents = dict.fromkeys(parents, self._owed_signal)
+            self._hold = Hold([*targets, *parents])
+            self._hold.add(parents)
             self.note_signal()
             for pid in targets:
                 send_signal(pid, self._owed_signal)
                 send_signal(pid, signal.SIGCONT)
+
+    def _spawned_ranks(self, number: int) -> list[int]:
+        """The children that train in the script's place, unless it handles this signal and so stops them itself.
+
+        They get the signal first, since torch interrupts them when the script dies.
+        """
+        if self.has_joined or any(processes.catches(pid, number) for pid in self._targets()):
+            return []
+        return [child.pid for child in self.children if child.joining]
 
     def kill(self) -> None:
         self.killed_at = self._clock()

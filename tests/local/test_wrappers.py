@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.lab import scripts
 from tests.lab.processes import until
 
 SAVES = """
@@ -62,6 +63,21 @@ def test_a_wrapper_that_reads_the_scripts_output_does_not_block_its_save(start, 
     job.signal(signal.SIGTERM)
     job.fails(143, "terminated")
     assert (tmp_path / "saved").exists() and len(job.out.splitlines()) == lines
+
+
+def test_the_ranks_of_a_spawn_that_the_scan_missed_save_before_their_script_stops(start, script):
+    body = """
+        def save(*_): time.sleep(0.5); say("saved"); os._exit(0)
+        def work(index):
+            dist.init_process_group("gloo", init_method="tcp://127.0.0.1:23457", rank=index, world_size=2)
+            signal.signal(15, save); say("up"); time.sleep(600)
+        getattr(torch.multiprocessing, "start_processes")(work, nprocs=2, start_method="fork")
+    """
+    job = start("ptlaunch", script(body, scripts.TORCH))
+    job.says("^up", 2)
+    job.signal(signal.SIGTERM)
+    job.fails(143, "terminated")
+    assert job.out.count("saved") == 2
 
 
 @pytest.mark.parametrize(("trap", "answer"), [("USR1", "^trapped"), ("EXIT", "SIGUSR1 was not passed to rank 0")])
