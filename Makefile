@@ -2,11 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 NCCL_VENV ?= .venv-nccl
-NCCL_TORCH ?= torch==2.14.1
+NCCL_TORCH ?= -r requirements-nccl.txt
+# The last torch in which "nccl" is ProcessGroupNCCL.
+OLD_NCCL := NCCL_VENV=.venv-nccl-old NCCL_TORCH=torch==2.14.1
+OLD_NCCL_TESTS := tests/nccl/test_cases.py tests/nccl/test_waits.py tests/nccl/test_watchdog.py
+NCCL_TESTS ?= tests/nccl
 BIN := $(abspath $(VENV))/bin
+YOUR_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-all test-nccl lint docs bench bench-frameworks bench-recovery bench-scale bench-slow chaos differential cpython frameworks e2e e2e-slurm
+.PHONY: demo test test-all test-nccl test-nccl-on-one-torch test-gpu test-gpu-on-gloo lint docs bench bench-frameworks bench-recovery bench-scale bench-slow chaos differential cpython frameworks e2e e2e-slurm
 
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -25,16 +30,27 @@ test-all: $(VENV)/.ready
 	$(BIN)/pytest -q -n 6 --dist worksteal $(ARGS)
 
 # A CUDA build of torch, about 5.5 GB, on the simulator. It needs g++, and no GPU.
-$(NCCL_VENV)/.ready: pyproject.toml
+$(NCCL_VENV)/.ready: pyproject.toml requirements-nccl.txt
 	$(PYTHON) -m venv $(NCCL_VENV)
-	$(NCCL_VENV)/bin/pip install --quiet '$(NCCL_TORCH)' numpy pytest pytest-xdist hypothesis dnslib -e .
+	$(NCCL_VENV)/bin/pip install --quiet $(NCCL_TORCH) numpy pytest pytest-xdist hypothesis dnslib -e .
 	touch $@
 
 $(NCCL_VENV)/sim/libcuda.so.1: $(NCCL_VENV)/.ready $(wildcard tests/nccl/simulator/*.cpp tests/nccl/simulator/*.h)
 	tests/nccl/simulator/build $(NCCL_VENV)
 
-test-nccl: $(NCCL_VENV)/sim/libcuda.so.1
-	$(NCCL_VENV)/bin/pytest -q -n 4 --dist worksteal tests/nccl $(ARGS)
+test-nccl: test-nccl-on-one-torch
+	$(MAKE) test-nccl-on-one-torch $(OLD_NCCL) NCCL_TESTS='$(OLD_NCCL_TESTS)'
+
+test-nccl-on-one-torch: $(NCCL_VENV)/sim/libcuda.so.1
+	$(NCCL_VENV)/bin/pytest -q -n 6 --dist worksteal $(NCCL_TESTS) $(ARGS)
+
+# On the Python that you have: it needs torch, pytest and an installed ptlaunch.
+test-gpu: PATH := $(YOUR_PATH)
+test-gpu:
+	$(PYTHON) -m pytest -q --confcutdir tests/gpu tests/gpu $(ARGS)
+
+test-gpu-on-gloo: $(VENV)/.ready
+	$(BIN)/pytest -q --confcutdir tests/gpu tests/gpu --on-gloo $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

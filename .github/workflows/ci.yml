@@ -1,5 +1,9 @@
 name: ci
-on: [push, pull_request]
+on:
+  push:
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
 
 jobs:
   lint:
@@ -16,6 +20,13 @@ jobs:
   nccl:
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        # The weekly run takes whichever torch is the newest.
+        torch: ["${{ github.event_name == 'schedule' && 'torch' || '-r requirements-nccl.txt' }}", "torch==2.14.1"]
+    env:
+      NCCL_TORCH: ${{ matrix.torch }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,7 +34,7 @@ jobs:
           python-version: "3.11"
       - run: sudo apt-get update -qq && sudo apt-get install -qq nftables
       - run: make .venv-nccl/sim/libcuda.so.1
-      - run: sudo env "PATH=$PATH" CI=true make test-nccl
+      - run: sudo env "PATH=$PATH" "NCCL_TORCH=$NCCL_TORCH" CI=true make test-nccl-on-one-torch
 
   test:
     runs-on: ubuntu-latest
@@ -47,4 +58,4 @@ jobs:
       - run: sudo apt-get update -qq && sudo apt-get install -qq nftables etcd-server prometheus chromium fonts-dejavu-core
       - run: make .venv/.ready TORCH='${{ matrix.torch }}'
       # The pod lab needs root.
-      - run: sudo env "PATH=$PATH" CI=true make test-all
+      - run: sudo env "PATH=$PATH" CI=true make test-all test-gpu-on-gloo

@@ -249,6 +249,12 @@ SIGNATURES = (
         "lower --nproc-per-node, and choose the device by LOCAL_RANK",
     ),
     Signature(
+        r"Expected tensor on cuda:\d+ but found tensor on cuda:|ProcessGroupNCCL is bound to device",
+        "worker-exception",
+        "gave a collective a tensor on another GPU than its process group's",
+        "from torch 2.15 a group is bound to the GPU of LOCAL_RANK; to use another, give init_process_group device_id",
+    ),
+    Signature(
         r"invalid device ordinal",
         "too-few-gpus",
         "asked for a GPU that it cannot see",

@@ -36,7 +36,7 @@ def unfinished(entries: list[dict[str, Any]], last_completed: dict[int, int]) ->
     operations = []
     groups: set[str] = set()
     transfers_found = 0
-    for entry, transfers in _with_transfers(entries):
+    for entry, transfers in _with_transfers(_without_refused(entries)):
         if has_ended(entry) or _is_a_transfer_of_gloo(entry):
             continue
         group = entry["process_group"][0]
@@ -48,6 +48,16 @@ def unfinished(entries: list[dict[str, Any]], last_completed: dict[int, int]) ->
             operations.append(_describe(entry, transfers))
     may_lack_older = bool(operations) and _may_have_lost_unfinished(entries[0], last_completed)
     return [{**operation, "may_lack_older": may_lack_older} for operation in operations]
+
+
+def _without_refused(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The hook never ends the entry of a call that raised. A later collective that has ended shows such a one."""
+    collectives = [
+        entry for entry in entries if not entry.get("is_p2p") and backend_of(entry) not in OF_THE_OLD_CLASSES
+    ]
+    last_ended = {entry["pg_id"]: entry["op_id"] for entry in collectives if entry["state"] == "completed"}
+    refused = {id(entry) for entry in collectives if entry["op_id"] < last_ended.get(entry["pg_id"], 0)}
+    return [entry for entry in entries if id(entry) not in refused]
 
 
 def _may_have_lost_unfinished(first: dict[str, Any], last_completed: dict[int, int]) -> bool:

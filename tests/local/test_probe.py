@@ -143,6 +143,24 @@ def test_of_two_interpreters_under_a_wrapper_the_one_that_trains_is_the_rank(sta
     assert "saved" in job.out
 
 
+@pytest.mark.parametrize("is_stuck", [True, False])
+def test_a_backend_that_the_probe_does_not_know_is_said_once_and_goes_by_counts(start, script, is_stuck):
+    """Rank 0 waits outside any call of torch.distributed, so nothing but its count shows it."""
+    body = f"""
+        type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__ = "ProcessGroupXCCL"
+        dist.barrier()
+        if rank and {is_stuck}: time.sleep(600)
+        work = dist.all_reduce(x, async_op=True); work.wait()
+        began = time.monotonic()
+        while time.monotonic() < began + 7: sum(range(10**5))  # the seconds are the workload
+        dist.destroy_process_group()
+    """
+    limits = ("--stall-report=3", "--hang-timeout=5")
+    job = start("ptlaunch", "--warm", "--nproc-per-node=2", *limits, script(body, scripts.GROUP))
+    job.fails(203, "collective-stalled", "for rank 1", "rank 1 has started") if is_stuck else job.succeeds()
+    assert job.err.count("does not know the backend ProcessGroupXCCL") == 1
+
+
 def test_a_backend_without_counters_shows_progress_by_its_calls(start, script):
     """As with MPI. The sleeps stand for slow collectives, which together outlast the limit."""
     body = """

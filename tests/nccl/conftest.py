@@ -1,6 +1,7 @@
 """These tests run under the CUDA build of torch, with the simulator in place of the driver and NCCL."""
 
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ PRELUDE = "import os, time, torch, torch.distributed as dist\nimport rig\nrank =
 LIMITS = ("--stall-report=3", "--hang-timeout=5")
 RECORDER_OFF = {"TORCH_FR_BUFFER_SIZE": 0}
 BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": 1}
+HAS_NCCL2 = tuple(map(int, version("torch").split(".")[:2])) >= (2, 15)
+"""Then "nccl" is ProcessGroupNCCL2, and else ProcessGroupNCCL."""
+only_on_nccl2 = pytest.mark.skipif(not HAS_NCCL2, reason="this torch has the old backend")
 
 
 def simulator_variables(folder):

@@ -3,24 +3,24 @@
 import pytest
 
 from tests.lab.scripts import line_of
-from tests.nccl.conftest import BLOCKING_WAIT, JOB, LIMITS, RECORDER_OFF, SIMULATOR
+from tests.nccl.conftest import BLOCKING_WAIT, HAS_NCCL2, JOB, LIMITS, RECORDER_OFF, SIMULATOR, only_on_nccl2
 
 ASLEEP = f"{line_of(SIMULATOR / 'rig.py', 'time.sleep(10_000)')} in forever"
 NETWORK_OR_GPU = "the network or a GPU"
 STALL, NO_PROGRESS = "collective-stalled", "no-progress"
+BATCH = "a transfer" if HAS_NCCL2 else "batch_isend_irecv"
 
 # The case, the rank to blame, what the verdict says with the recorder on, and its code and words with it off.
 CASES = [
     ("loader", 2, ["in all_reduce for rank 2", f"is in the data loader at {ASLEEP}"], STALL, ["the data loader"]),
     ("fsdp", 2, ["in all_gather_into_tensor for rank 2", "the data loader"], STALL, ["the data loader"]),
     ("gil", 2, ["for rank 2\n", "the data loader", "is holding the GIL"], STALL, ["for rank 2\n"]),
-    ("late_init", 2, ["rank 2 has not called init_process_group", ASLEEP], STALL, [ASLEEP]),
     ("constructor", 2, ["in DDP's constructor for rank 2", ASLEEP], STALL, ["in DDP's constructor for rank 2"]),
     ("barrier", 2, ["in barrier for rank 2", ASLEEP], STALL, ["in barrier for rank 2"]),
     ("funcol", 2, ["in all_reduce for rank 2", ASLEEP], STALL, [ASLEEP]),
     ("graph", 2, ["in a replayed CUDA graph for rank 2", ASLEEP], STALL, [ASLEEP]),
-    ("p2p", 2, ["in batch_isend_irecv for rank 2", ASLEEP], NO_PROGRESS, [ASLEEP]),
-    ("p2p_after_collectives", 2, ["in batch_isend_irecv for rank 2"], NO_PROGRESS, [ASLEEP]),
+    ("p2p", 2, [f"in {BATCH} for rank 2", ASLEEP], NO_PROGRESS, [ASLEEP]),
+    ("p2p_after_collectives", 2, [f"in {BATCH} for rank 2"], NO_PROGRESS, [ASLEEP]),
     ("wrong_group", 2, ["1 of 4 ranks", "for rank 2\n"], STALL, ["1 of 4 ranks", "for rank 2\n"]),
     ("skip", 2, ["queued all_reduce of Float[4]", "0-1 queued all_reduce of Float[1]"], STALL, ["the same collective"]),
     ("destroy", 2, ["rank 2 made a call that ranks 0-1 did not"], NO_PROGRESS, ["is in destroy_process_group"]),
@@ -53,6 +53,43 @@ def test_without_the_recorder(launch, case, rank, code, texts):
     job = run(launch, case, **RECORDER_OFF)
     job.fails(203, code or job.report["cause"]["code"], *texts)
     assert blamed(job) == rank
+
+
+@pytest.mark.parametrize("env", [{}, RECORDER_OFF], ids=["recorder", "no-recorder"])
+def test_a_rank_that_never_joins(launch, env):
+    """The old class makes its communicator only in the first collective."""
+    job = run(launch, "late_init", **env)
+    job.fails(203, "init-stalled" if HAS_NCCL2 else STALL, "has not called", ASLEEP)
+    assert blamed(job) == 2
+
+
+@only_on_nccl2
+@pytest.mark.parametrize(("case", "rank"), [("loader", 2), ("p2p", 2), ("skip", 2), ("network", None)])
+def test_the_lazy_form(launch, case, rank):
+    job = run(launch, case, BACKEND="nccl-lazy")
+    job.fails(203, STALL)
+    assert blamed(job) == rank and "does not know" not in job.err
+
+
+@only_on_nccl2
+@pytest.mark.parametrize("env", [{}, RECORDER_OFF], ids=["recorder", "no-recorder"])
+def test_the_lazy_form_with_nothing_wrong(launch, env):
+    run(launch, "compile_backward", PAUSE=9, BACKEND="nccl-lazy", **env).succeeds()
+
+
+def test_a_group_with_a_gloo_half(launch):
+    job = run(launch, "loader", BACKEND="cpu:gloo,cuda:nccl")
+    job.fails(203, STALL, "in all_reduce for rank 2")
+
+
+def test_a_backend_that_the_probe_does_not_know_is_said_and_goes_by_counts(launch):
+    job = run(launch, "loader", BACKENDS_NAME="ProcessGroupXCCL")
+    job.fails(203, STALL, "for rank 2", "rank 2 has started")
+    assert job.err.count("does not know the backend ProcessGroupXCCL") == 1
+
+
+def test_its_healthy_twin(launch):
+    run(launch, "compile_backward", PAUSE=9, BACKENDS_NAME="ProcessGroupXCCL").succeeds()
 
 
 def test_unlike_operations_are_both_shown(launch):

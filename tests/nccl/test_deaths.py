@@ -3,9 +3,10 @@
 import pytest
 
 from tests.lab.pods import pytorchjob
-from tests.nccl.conftest import JOB, LIMITS, PRELUDE
+from tests.nccl.conftest import HAS_NCCL2, JOB, LIMITS, PRELUDE
 
 QUICK_WATCHDOG = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 250}
+NCCLS_REASON = {"NCCL_DEBUG": "WARN"} if HAS_NCCL2 else {}
 GPU = "GPU 0 (GPU-aa00-0001)"
 MEMLOCK = "Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"
 NO_ROUTE = "socketStartConnect: Connect to 192.0.2.9<4242> failed : No route to host"
@@ -19,10 +20,17 @@ CASES = {
     "illegal": ("illegal", {}, {"FAKE_XID": 31}, 1, "worker-exception", ["illegal memory", "BLOCKING=1", "Xid 31"]),
     "assert": ("assert", {}, {"FAKE_XID": 43}, 1, "worker-exception", ["device-side assert", "out of range"]),
     "oom": ("oom", {}, {}, 1, "out-of-memory", ["GPU memory"]),
-    "infiniband": ("ib_error", QUICK_WATCHDOG, {}, 201, "fabric-fault", ["from peer", "on adapter mlx5_"]),
+    "infiniband": (
+        "ib_error",
+        QUICK_WATCHDOG | NCCLS_REASON,
+        {},
+        201,
+        "fabric-fault",
+        ["from peer", "on adapter mlx5_"],
+    ),
     "infiniband-while-the-watchdog-sleeps": (
         "ib_error",
-        {"PTLAUNCH_HANG_TIMEOUT": 30},
+        {"PTLAUNCH_HANG_TIMEOUT": 30} | NCCLS_REASON,
         {},
         201,
         "fabric-fault",
@@ -100,7 +108,9 @@ while True: dist.all_reduce(x); time.sleep(600 * rank); x.sum().item()
 
 
 def test_a_crash_that_a_wrapper_hides_still_explains_the_hang(lab, script, simulated):
-    nodes = lab.job(2, *LIMITS, "--", "sh", "-c", f"python {script(CRASHES_ALONE, PRELUDE)} | cat", **simulated)
+    command = f"python {script(CRASHES_ALONE, PRELUDE)} | cat"
+    limits = ["--hang-timeout=12"] if HAS_NCCL2 else LIMITS  # its watchdog takes seconds to abort
+    nodes = lab.job(2, *limits, "--", "sh", "-c", command, **simulated | QUICK_WATCHDOG)
     assert len({node.fails(201, "gpu-fault", "rank 1 (node 1, bert-worker-0)") for node in nodes}) == 1
     assert "but its wrapper exited with code 0" in nodes[1].err
 

@@ -3,9 +3,11 @@
 import pytest
 
 from tests.lab.scripts import line_of
-from tests.nccl.conftest import BLOCKING_WAIT, LIMITS, PRELUDE, RECORDER_OFF
+from tests.nccl.conftest import BLOCKING_WAIT, HAS_NCCL2, JOB, LIMITS, PRELUDE, RECORDER_OFF
 
 both_ways = pytest.mark.parametrize("env", [{}, RECORDER_OFF], ids=["recorder", "no-recorder"])
+CHAIN = () if HAS_NCCL2 else ("rank 2 waits for rank 1",)
+"""ProcessGroupNCCL2 does not show whether a recv and the send after it are one batch."""
 STAGES = """
     def stage():
         if rank: dist.recv(x, rank - 1)
@@ -52,13 +54,19 @@ def test_ranks_that_all_receive_first_are_a_cycle(launch, script):
 def test_the_stuck_stage_of_a_pipeline(launch, script):
     path = script(STAGES + "    stage(); stage()\n    if rank == 0: time.sleep(600)\n    stage()", PRELUDE)
     job = launch(*LIMITS, path)
-    job.fails(203, "collective-stalled", "in recv for rank 0\n", line_of(path, "sleep(600)"), "rank 2 waits for rank 1")
+    job.fails(203, "collective-stalled", "in recv for rank 0\n", line_of(path, "sleep(600)"), *CHAIN)
 
 
 @both_ways
 def test_a_first_collective_that_one_rank_never_makes(launch, script, env):
-    body = "if rank == 1: time.sleep(600)\ndist.all_reduce(x)"
+    body = "if rank == 1: time.sleep(600)\ndist.all_reduce(x); x.sum().item()"
     launch(*LIMITS, script(body, PRELUDE), **env).fails(203, "collective-stalled", "in all_reduce for rank 1")
+
+
+@pytest.mark.skipif(HAS_NCCL2, reason="its recorder does not show that a GPU has begun an operation")
+def test_a_gpu_that_has_not_begun_what_its_peers_have(launch):
+    job = launch(*LIMITS, JOB, "gpu_hang", TORCH_NCCL_ENABLE_TIMING=1)
+    job.fails(203, "collective-stalled", "for rank 2\n", "its GPU is behind")
 
 
 def test_a_rank_that_is_behind_because_only_it_blocks_is_not_blamed(launch, script):
@@ -88,6 +96,12 @@ HEALTHY = {
         for _ in range(18 * (rank == 0)): rig.kernel(0.5); x[0].item()
         if rank == 0: open("evaluated", "w").close()
         while not os.path.exists("evaluated"): time.sleep(0.1)
+    """,
+    "a-call-that-raised": """
+        try: dist.all_gather_into_tensor(torch.ones(5, device="cuda"), x)
+        except (RuntimeError, ValueError): rig.warm_up(x)
+        else: raise SystemExit("the call was to raise")
+        for _ in range(16): rig.kernel(0.5); x[0].item()
     """,
     "overlapped": """
         rig.warm_up(x)
@@ -131,6 +145,7 @@ def test_without_the_recorder_it_takes_the_driver_to_tell_a_long_kernel(launch, 
     launch(*LIMITS, path, LD_LIBRARY_PATH=libraries, FAKE_GPUS=3, FAKE_LOAD=100, **RECORDER_OFF).succeeds()
 
 
+@pytest.mark.skipif(HAS_NCCL2, reason="its watchdog has no name of its own, and its recorder has no CUDA events")
 def test_a_short_wait_makes_no_cuda_call_from_the_probe(launch, script, start, touch):
     """The simulator names the thread of each query. The probe's has the process's name, unlike torch's own."""
     body = """

@@ -17,6 +17,20 @@ def test_the_absent_rank_is_named(launch, case, env):
     assert job.report["cause"]["rank"] == 2
 
 
+def test_explain_reads_torchs_own_log_and_dumps(start, simulated, tmp_path):
+    """Only a rank that hears of the time-out writes a dump, and on ProcessGroupNCCL2 the absent one does not."""
+    dumps = {"TORCH_NCCL_DUMP_ON_TIMEOUT": 1, "TORCH_FR_DUMP_TEMP_FILE": tmp_path / "dumps/rank_"}
+    (tmp_path / "dumps").mkdir()
+    env = simulated | SHORT_TIME_OUT | dumps | {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 2000}
+    job = start("torchrun", "--standalone", "--nproc-per-node=3", JOB, "loader", **env)
+    assert job.wait() == 1
+    of_the_log = start("ptlaunch", "explain", job.err_path).succeeds().out
+    assert "error[collective-stalled]: rank 2 never entered" in of_the_log, job
+    of_the_dumps = start("ptlaunch", "explain", "dumps").succeeds().out
+    has_its_dump = (tmp_path / "dumps/rank_2").exists()
+    assert ("in all_reduce for rank 2\n" if has_its_dump else "there is no dump of rank") in of_the_dumps
+
+
 def test_a_waiting_rank_that_holds_the_gil_is_not_blamed_for_its_abort(launch):
     job = launch(JOB, "gil", **SHORT_TIME_OUT)
     job.fails(134, "collective-stalled", "for rank 2\n", "the data loader")
@@ -37,7 +51,7 @@ def test_a_rank_that_comes_between_the_time_out_and_the_abort(launch, script, to
     """
     path = script(body, PRELUDE)
     job = launch("--stall-report=3", path, TIMEOUT=8, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=2000)
-    job.says("Watchdog caught collective operation timeout")
+    job.says("Watchdog caught collective operation timeout|Operation timed out after")
     touch("saved")
     job.fails(134, "collective-stalled", "for rank 2", line_of(path, "# saves"))
     assert "progress has resumed" not in job.err

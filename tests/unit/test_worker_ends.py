@@ -66,6 +66,12 @@ def test_a_childs_usage_error_is_not_the_workers():
     assert "usage error" not in node.failed(2, "worker-exit", "no storage") and not node.outcome.is_final
 
 
+def test_ptlaunchs_own_lines_in_the_log_are_not_the_workers():
+    node = Node()
+    node.exits(3, stderr="no data\nptlaunch: warning[low-memory]: it is full\n  hint: raise the limit\n")
+    assert "raise the limit" not in node.failed(3, "worker-exit", "it printed: no data")
+
+
 def test_a_worker_that_succeeds_has_no_failure():
     node = Node()
     node.runs(node.python())

@@ -61,8 +61,9 @@ class Stall:
     def behind(self) -> dict[int, Operation]:
         return waits.behind(self.ranks)
 
-    def headline(self, counted: Sequence[Wait], otherwise: str = "a collective") -> str:
+    def headline(self, counted: Sequence[Wait]) -> str:
         calls = {wait.call for wait in counted}
+        otherwise = "a transfer" if calls == {"send", "recv"} else "a collective"
         call = calls.pop() if len(calls) == 1 else None
         return places.headline(self.ranks, len(waits.waiting_ranks(counted)), self.waited, call or otherwise)
 
@@ -109,7 +110,7 @@ def unlike_transfers(stall: Stall) -> Finding | None:
                     f"{partner.waiters[0].label} queued recv of {_size(received)}",
                     *places.lines([*wait.waiters, *partner.waiters]),
                 ]
-                message = f"{stall.headline([wait, partner], 'a transfer')} whose two ends differ in size"
+                message = f"{stall.headline([wait, partner])} whose two ends differ in size"
                 return Finding(_CODE, message, "give send and recv tensors of one size and type", tuple(evidence))
     return None
 
@@ -170,7 +171,7 @@ def nobody_absent(stall: Stall) -> Finding | None:
     if others := stall.wait_of.keys() - waits.waiting_ranks(roots):
         evidence.append(f"{phrases.numbered('rank', others)} cannot go on without them")
     calls = {wait.call for wait in roots}
-    if calls in ({"send"}, {"recv"}):
+    if calls in ({"send"}, {"recv"}) and not any(map(_may_be_several, roots)):
         hint = f"all are in {calls.pop()}, so none will get to the matching call"
         return Finding(_CODE, stall.headline(roots), hint, tuple(evidence))
     if not stuck[0].sample.uses_nccl:

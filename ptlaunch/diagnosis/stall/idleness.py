@@ -1,6 +1,7 @@
 """A job in which nobody waits for anybody, and nobody works."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ptlaunch.diagnosis.failure import deaths
 from ptlaunch.diagnosis.stall import collectives, places, stalls, waits
@@ -41,6 +42,8 @@ def idle_seconds(view: RankView) -> float:
         return 0.0
     if view.sample.doing == "gpu-wait" and view.sample.uses_nccl and not waits.has_stayed(view):  # its waits do end
         return 0.0
+    if view.sample.doing == "destroy" and view.sample.uses_nccl:  # ProcessGroupNCCL2 spins there, which is no work
+        stillness = replace(stillness, idle=max(stillness.idle, stillness.same_place))
     if stillness.gpu_idle is not None:
         return min(stillness.idle, stillness.gpu_idle)
     if waits.may_wait_for_gpu(view) and not view.sample.hides_operations:  # no collective holds it, so a kernel does

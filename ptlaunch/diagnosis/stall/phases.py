@@ -9,7 +9,8 @@ from ptlaunch.model.readings import Look
 C10D = "torch/distributed/distributed_c10d.py"
 _LOADER = "torch/utils/data/"
 _BLOCKING = ("all_", "barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter", "send", "recv", "new_")
-_DDP_SET_UP = ("_verify_param_shape_across_processes", "_sync_module_states")
+DDP_SET_UP = "DDP's constructor"
+_OF_DDPS_SET_UP = ("_verify_param_shape_across_processes", "_sync_module_states")
 """These make their collectives from C++."""
 GPU_WAITS = frozenset(
     {"item", "cpu", "to", "cuda", "tolist", "float", "int", "bool", "synchronize", "_cuda_synchronize", "replay"}
@@ -67,8 +68,8 @@ def is_loading(stack: Sequence[Frame]) -> bool:
 def distributed_call(stack: Sequence[Frame]) -> str | None:
     """The outermost call into torch.distributed that can wait for other ranks."""
     for frame in reversed(stack):
-        if frame.file.endswith("torch/distributed/utils.py") and frame.function in _DDP_SET_UP:
-            return "DDP's constructor"
+        if frame.file.endswith("torch/distributed/utils.py") and frame.function in _OF_DDPS_SET_UP:
+            return DDP_SET_UP
         makes_collectives = frame.file.endswith((C10D, "torch/distributed/_functional_collectives.py"))
         if makes_collectives and frame.function.startswith(("init_process_group", *_BLOCKING)):
             return frame.function

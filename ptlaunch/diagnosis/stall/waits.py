@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ptlaunch.diagnosis.stall import places
+from ptlaunch.diagnosis.stall import phases, places
 from ptlaunch.model.ranks import Group, Operation, RankView
 
 _STILL = 0.5
@@ -139,8 +139,8 @@ def _key(group: Group) -> GroupKey:
 
 
 def _is_frozen(view: RankView) -> bool:
-    """It is stopped or asleep in the kernel, and so cannot do its part even in what it has queued."""
-    return view.condition is not None and not view.stillness.unanswered
+    """It has failed, is stopped or sleeps in the kernel, and so cannot do its part even in what it has queued."""
+    return view.phase == "failed" or (view.condition is not None and not view.stillness.unanswered)
 
 
 # A rank has queued a collective, and its GPU has not done its part.
@@ -216,7 +216,8 @@ def _by_recorder(job: _Job, candidates: Sequence[RankView]) -> list[Wait]:
     for members in collectives.values():
         waiters, groups, operations = zip(*members, strict=True)
         awaited = _absent_from_collective(job, groups[0], operations[0]) - {view.rank for view in waiters}
-        found.append(Wait(waiters, awaited, operations[0].name, groups[0], operations))
+        call = phases.DDP_SET_UP if _common_call(waiters) == phases.DDP_SET_UP else operations[0].name
+        found.append(Wait(waiters, awaited, call, groups[0], operations))
     return found
 
 

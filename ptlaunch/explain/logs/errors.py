@@ -23,7 +23,7 @@ _LAST_WORDS = re.compile(
     r"what\(\): {1,2}(.+)|watchdog thread terminated with exception: (.+)|(Fatal Python error: .+)"
     r"|((?:free|malloc|munmap_chunk)\(\): .+|double free or corruption.*|Memory access fault by GPU.+|LLVM ERROR: .+)"
     r"|(terminate called without an active exception|HW Exception by GPU.+)"
-    r"|Aborting process on rank \d{1,6} due to error - (.+)"
+    r"|(?:Aborting process on rank \d{1,6} due to error -|CUDA error during \w{1,20} event query:) (.+)"
 )
 _WATCHDOGS_PREAMBLE = re.compile(r".{0,200}?watchdog thread terminated with exception: ")
 _RANK_IN_GROUP = re.compile(r"\[PG (?:ID )?0[ (][^\]]{0,60}?Rank (\d{1,6})\]")

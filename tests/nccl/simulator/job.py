@@ -112,7 +112,7 @@ def gil():
 @case("late_init")
 def late_init():
     """Last never reaches init_process_group."""
-    torch.cuda.set_device(rig.RANK)
+    torch.cuda.set_device(rig.LOCAL_RANK)
     rig.announce_fault()
     if rig.IS_LAST:
         rig.forever()
@@ -296,10 +296,10 @@ def ib_error():
 @case("init_error")
 def init_error():
     """NCCL cannot set up a communicator on last: it returns CODE, and gives TEXT as the reason."""
-    rig.start()
     if rig.IS_LAST:
         code = int(os.environ.get("CODE", NCCL_SYSTEM_ERROR))
         rig.nccl_init_error(code, os.environ["TEXT"])
+    rig.start()
     rig.train(rig.ddp_model())
 
 

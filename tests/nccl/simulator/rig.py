@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 RANK = int(os.environ.get("RANK", 0))
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
 IS_LAST = RANK == WORLD_SIZE - 1
 FAULTY_STEP = int(os.environ.get("AT", 5))
@@ -20,11 +21,13 @@ _simulator = ctypes.CDLL(None)  # it is preloaded, so its functions are among th
 
 def start():
     """Take this rank's GPU and join the process group. Returns a small tensor on that GPU."""
-    torch.cuda.set_device(RANK)
+    torch.cuda.set_device(LOCAL_RANK)
     options = {"timeout": datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", 600)))}
     if os.environ.get("EAGER"):
-        options["device_id"] = torch.device("cuda", RANK)
+        options["device_id"] = torch.device("cuda", LOCAL_RANK)
     dist.init_process_group(os.environ.get("BACKEND", "nccl"), **options)
+    if name := os.environ.get("BACKENDS_NAME"):
+        type(dist.group.WORLD._get_backend(torch.device("cuda"))).__name__ = name
     return torch.ones(4, device="cuda")
 
 
