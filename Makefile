@@ -5,8 +5,6 @@ NCCL_VENV ?= .venv-nccl
 NCCL_TORCH ?= -r requirements-nccl.txt
 # The last torch in which "nccl" is ProcessGroupNCCL.
 OLD_NCCL := NCCL_VENV=.venv-nccl-old NCCL_TORCH=torch==2.14.1
-OLD_NCCL_TESTS := tests/nccl/test_cases.py tests/nccl/test_waits.py tests/nccl/test_watchdog.py
-NCCL_TESTS ?= tests/nccl
 BIN := $(abspath $(VENV))/bin
 YOUR_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
@@ -39,10 +37,10 @@ $(NCCL_VENV)/sim/libcuda.so.1: $(NCCL_VENV)/.ready $(wildcard tests/nccl/simulat
 	tests/nccl/simulator/build $(NCCL_VENV)
 
 test-nccl: test-nccl-on-one-torch
-	$(MAKE) test-nccl-on-one-torch $(OLD_NCCL) NCCL_TESTS='$(OLD_NCCL_TESTS)'
+	$(MAKE) test-nccl-on-one-torch $(OLD_NCCL) SELECTED='not test_slow and not test_preload'
 
 test-nccl-on-one-torch: $(NCCL_VENV)/sim/libcuda.so.1
-	$(NCCL_VENV)/bin/pytest -q -n 6 --dist worksteal $(NCCL_TESTS) $(ARGS)
+	$(NCCL_VENV)/bin/pytest -q -n 6 --dist worksteal tests/nccl -k '$(SELECTED)' $(ARGS)
 
 # On the Python that you have: it needs torch, pytest and an installed ptlaunch.
 test-gpu: PATH := $(YOUR_PATH)

@@ -136,10 +136,10 @@ def judge(job, plain, launched):
 
 
 def _has_begun(job, launched):
-    """A hidden spawn shows only as it joins its world, so by then each rank has greeted. Nothing else may be done."""
+    """A hidden spawn shows only as it joins its world, so by then each rank has greeted. Only a wrapper may do more."""
     greetings = [["is one of " + str(size)] * copies for size in (1, 2, 3) for copies in (1, 2)]
     allowed = greetings if "kind=spawn" in job.parts else []
-    return any(lines not in allowed for name, lines in launched.kept.items() if name != "data")
+    return any(lines not in allowed for name, lines in launched.kept.items() if name not in ("data", "trap"))
 
 
 def _continues(name, lines, kept):

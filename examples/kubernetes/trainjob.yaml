@@ -1,4 +1,4 @@
-# Kubeflow Trainer v2. A job that its SDK makes runs `torchrun`, which the image's shim sends through ptlaunch.
+# Kubeflow Trainer v2. For a torch runtime its SDK runs `torchrun`, which the image's shim sends through ptlaunch.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:

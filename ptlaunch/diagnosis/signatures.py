@@ -320,6 +320,13 @@ SIGNATURES = (
         "lost its connection to a peer",
     ),
     Signature(
+        r"Failed to initialize NCCL communicator",
+        "worker-exception",
+        "could not set up NCCL",
+        "from torch 2.15 the error leaves out NCCL's reason; run with NCCL_DEBUG=WARN, and `ptlaunch explain` the log",
+        may_be_a_symptom=True,
+    ),
+    Signature(
         r"to recv, got 0 bytes|DistNetworkError|DistStoreError|RendezvousClosedError|Error waiting on exit barrier",
         None,
         "lost the store",

@@ -6,7 +6,6 @@ from tests.lab.pods import pytorchjob
 from tests.nccl.conftest import HAS_NCCL2, JOB, LIMITS, PRELUDE
 
 QUICK_WATCHDOG = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 250}
-NCCLS_REASON = {"NCCL_DEBUG": "WARN"} if HAS_NCCL2 else {}
 GPU = "GPU 0 (GPU-aa00-0001)"
 MEMLOCK = "Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"
 NO_ROUTE = "socketStartConnect: Connect to 192.0.2.9<4242> failed : No route to host"
@@ -22,7 +21,7 @@ CASES = {
     "oom": ("oom", {}, {}, 1, "out-of-memory", ["GPU memory"]),
     "infiniband": (
         "ib_error",
-        QUICK_WATCHDOG | NCCLS_REASON,
+        QUICK_WATCHDOG,
         {},
         201,
         "fabric-fault",
@@ -30,7 +29,7 @@ CASES = {
     ),
     "infiniband-while-the-watchdog-sleeps": (
         "ib_error",
-        {"PTLAUNCH_HANG_TIMEOUT": 30} | NCCLS_REASON,
+        {"PTLAUNCH_HANG_TIMEOUT": 30},
         {},
         201,
         "fabric-fault",
@@ -40,6 +39,9 @@ CASES = {
     "no-route": ("init_error", {"TEXT": NO_ROUTE}, {}, 1, "peer-unreachable", [f"NCCL's last error: {NO_ROUTE}"]),
     "unknown-reason": ("init_error", {"TEXT": "no plugin"}, {}, 1, "worker-exception", ["last error: no plugin"]),
 }
+if HAS_NCCL2:  # its errors leave out NCCL's own reason
+    CASES = {name: case for name, case in CASES.items() if case[0] not in ("ib_error", "init_error")}
+    CASES["no-reason"] = ("init_error", {"TEXT": MEMLOCK}, {}, 1, "worker-exception", ["NCCL_DEBUG=WARN"])
 
 
 @pytest.fixture
@@ -95,6 +97,7 @@ def test_doctor_fails_when_cuda_is_broken(start, nvml):
     assert "on gloo" in start("ptlaunch", "doctor", "--job", FAKE_GPUS=0, **nvml).succeeds().out
 
 
+@pytest.mark.skipif(HAS_NCCL2, reason="its errors leave that out")
 def test_nccls_last_error_is_shown_even_if_it_may_be_a_symptom(launch):
     job = launch(JOB, "init_error", TEXT=NO_ROUTE.replace("No route to host", "Connection refused"), ranks=2)
     assert job.wait() == 1 and "failed : Connection refused" in str(job.report["cause"]["evidence"])

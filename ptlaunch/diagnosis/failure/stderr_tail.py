@@ -21,8 +21,6 @@ _GAVE_UP = re.compile(
     r"found async exception when checking for NCCL errors:|raised the following async exception:|"
     r"Aborting process on rank \d+ due to (?:timeout|error) -|CUDA error during \w+ event query:|" + _WATCHDOGS
 )
-_WITHOUT_NCCLS_REASON = "nccl hit async error"
-"""ProcessGroupNCCL2 leaves it out. With NCCL_DEBUG=WARN, NCCL has just printed it."""
 _WHAT = "what():"
 _BEFORE_ROCMS_ABORT = re.compile(r"(?:Memory access fault|HW Exception) by GPU node|HSA_STATUS_ERROR_")
 _LAST_ERROR = "Last error:"
@@ -85,7 +83,7 @@ def read(tail: bytes, rank: int, stream: Stream = Stream.OWN) -> StderrTail:
     if stream in (Stream.SHARED, Stream.OF_A_LAUNCHER):
         own = _lines_of("\n".join(line for line in text.split("\n") if f"[rank{rank}]:" in line), rank)
     return StderrTail(
-        native_error="" if native_at is None else _native_error(lines, native_at),
+        native_error="" if native_at is None else _native_error(lines[native_at:]),
         is_the_watchdogs=native_at is not None and bool(_GAVE_UP.search(lines[native_at])),
         native_came_first=native_at is not None and not any(_TRACEBACK in line for line in lines[:native_at]),
         assertion=_assertion(lines),
@@ -142,14 +140,12 @@ def _native_error_at(lines: Sequence[str]) -> int | None:
     return None
 
 
-def _native_error(lines: Sequence[str], at: int) -> str:
-    error = [lines[at].strip().removeprefix(_WHAT).strip()]
-    for line in lines[at + 1 : at + _MOST_CONTINUED]:
+def _native_error(lines: Sequence[str]) -> str:
+    error = [lines[0].strip().removeprefix(_WHAT).strip()]
+    for line in lines[1:_MOST_CONTINUED]:
         if _NOISE.match(line):
             break
         error.append(line)
-    if _WITHOUT_NCCLS_REASON in lines[at]:
-        error += [line for line in lines[max(0, at - _MOST_CONTINUED) : at] if " NCCL WARN " in line][-1:]
     return "\n".join(error)
 
 

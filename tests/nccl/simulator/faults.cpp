@@ -23,7 +23,6 @@ EXPORT void rig_net_down() { faults.network_down = true; }
 // The text is set before the code, since torch's watchdog asks for the text as soon as it sees the code.
 EXPORT void rig_nccl_error(int code, const char* text) {
   set_nccl_error_text(text);
-  if (getenv("NCCL_DEBUG")) fprintf(stderr, "rig:1:1 [0] net_ib.cc:1 NCCL WARN %s\n", text);
   faults.nccl_async_error = code;
 }
 
