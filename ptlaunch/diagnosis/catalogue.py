@@ -13,6 +13,7 @@ class Page:
 
 
 def _stage(stage: str, *pages: tuple[str, str, str, str]) -> dict[str, Page]:
+    """Each page is a code, its exit code or "a warning", what it means, and what to do."""
     return {code: Page(code, stage, *rest) for code, *rest in pages}
 
 

@@ -50,7 +50,7 @@ def of_host(plan: Plan) -> list[Check]:
         limits = replace(
             limits, findings=(*limits.findings, Finding("bad-setting", message, "raise `ulimit -n`").as_warning())
         )
-    return [
+    checks = [
         check(
             "environment",
             f"{topology.claims.platform}: {place} of {topology.size}, {plan.nproc} per node",
@@ -62,6 +62,8 @@ def of_host(plan: Plan) -> list[Check]:
         check("shm", phrases.size(host.shm_bytes) if host.shm_bytes else "no limit known", "small-shm"),
         limits,
     ]
+    others = tuple(finding for finding in found if not any(finding in one.findings for one in checks))
+    return [*checks, Check("other", phrases.counted(len(others), "finding"), others)] if others else checks
 
 
 def _gpus(gpus: Gpus) -> str:

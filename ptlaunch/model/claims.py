@@ -47,6 +47,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Claims:
+    """Leave None what the platform does not give: `plain.complete` tries RANK and its like, and then the plan asks."""
+
     platform: str
     nnodes: Claim | None = None
     node_rank: Claim | None = None

@@ -67,6 +67,7 @@ class HostFacts:
 
     @property
     def usable_cpus(self) -> int:
+        """The whole CPUs that both the affinity and the quota allow."""
         return self.cpus if self.cpu_quota is None else max(1, min(self.cpus, int(self.cpu_quota)))
 
 

@@ -117,6 +117,7 @@ def _set_defaults(
 ) -> list[str]:
     """Gives a note on each."""
     defaults, notes = {}, []
+    # Tasks whose number on this machine is unknown are at least two.
     local_workers = (topology.task.local_size or 2) if topology.task else nproc
     if threads := hardware.default_threads(local_workers, host, topology.claims.kubernetes):
         defaults["OMP_NUM_THREADS"] = str(threads)

@@ -18,14 +18,21 @@ def decide(
         if not has_roll_call and topology.node_rank is None:
             return Decision(Rule.AS_TOLD, "torchrun's own rendezvous gives out the ranks")
         return Decision(Rule.STARTS_RANKS, f"it starts its own ranks with {launcher}", runs_per_node=True)
-    has_no_count = settings.nproc_per_node is None and nproc != 1
     can_be_held = has_roll_call and not (settings.no_probe or settings.virtual_local_rank)
-    if is_entrypoint and has_no_count and can_be_held and not scan.shows_rank:
-        if scan.blind_spot:
-            reason = f"ptlaunch cannot tell whether it asks for its rank, since {scan.blind_spot}"
-            return Decision(Rule.ANYTHING_ELSE, reason, is_for_want_of_knowledge=True)
-        return Decision(Rule.UNTIL_IT_ASKS, "no count is given, and its text does not show that it needs a rank")
+    if is_entrypoint and nproc != 1 and can_be_held:
+        return _behind_the_entrypoint(settings, scan)
     return Decision(Rule.ANYTHING_ELSE, "no launcher was found in it")
+
+
+def _behind_the_entrypoint(settings: Settings, scan: Scan) -> Decision:
+    if settings.nproc_per_node not in (None, "auto"):  # which Kubeflow sets for every job
+        return Decision(Rule.ANYTHING_ELSE, f"{settings.given['nproc_per_node']} gives a count")
+    if scan.shows_rank:
+        return Decision(Rule.ANYTHING_ELSE, "its text shows that it reads a rank or joins a world")
+    if scan.blind_spot:
+        reason = f"ptlaunch cannot tell whether it asks for its rank, since {scan.blind_spot}"
+        return Decision(Rule.ANYTHING_ELSE, reason, is_for_want_of_knowledge=True)
+    return Decision(Rule.UNTIL_IT_ASKS, "no count is given, and its text does not show that it needs a rank")
 
 
 def _as_told(settings: Settings, topology: Topology, is_torchrun: bool) -> Decision | None:

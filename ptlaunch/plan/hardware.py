@@ -134,6 +134,7 @@ def _masking(environ: Mapping[str, str]) -> tuple[str, ...]:
 def warnings(
     nproc: int, settings: Settings, topology: Topology, host: HostFacts, environ: Mapping[str, str]
 ) -> Iterator[Finding]:
+    """What is said of this node at the start. The caller makes each finding a warning."""
     gpus = host.gpus
     needed = topology.task.local_rank + 1 if topology.task else nproc
     if needed > gpus.visible and gpus.present:

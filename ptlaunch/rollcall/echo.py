@@ -13,7 +13,7 @@ PAYLOAD = 20_000
 
 
 async def answer(channel: Channel, instance: str) -> None:
-    """Only a node that the lead has sent knows the instance."""
+    """Echoes the caller's payload, if it first gives `instance`: this launcher's random id, which the lead told it."""
     if await channel.read_line(64) == instance.encode():
         channel.write(b"\n")
         channel.write(await channel.read_line(PAYLOAD) + b"\n")

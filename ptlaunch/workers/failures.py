@@ -67,7 +67,7 @@ class Failures:
             self._overhear(adopted or (worker,))
         elif status:
             self.failed(worker, status, adopted)
-        elif not (adopted and all(rank.was_seen_to for rank in adopted)):
+        elif not (adopted and all(rank.is_handled_by_its_parent for rank in adopted)):
             self._keep_hidden(worker, adopted)
             if not is_stopping:
                 self._warn_of_hidden(worker, adopted)

@@ -208,10 +208,10 @@ class Rank(ABC):
             has_an_unknown_end=self.has_an_unknown_end,
         )
 
-    def with_rest(self, view: RankView) -> RankView:
-        """Adds to the view how long the rank has not worked.
+    def with_idle_time(self, view: RankView) -> RankView:
+        """Adds to the view for how long the rank has been idle.
 
-        Moving on, or the end of a GPU wait or of a script, is work.
+        That is at most the time since it last queued an operation, ended a wait for its GPU, or ended its script.
         """
         seen_working_at = max(self.moved_at, self.progress.gpu_worked_at, self.exiting_since or self.moved_at)
         longest = self._clock() - seen_working_at

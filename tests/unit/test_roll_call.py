@@ -410,7 +410,7 @@ def test_a_spare_takes_a_faulty_nodes_place_unless_it_is_faulty_too():
 
 
 @pytest.mark.parametrize(("restarts", "ended"), [(0, 3), (1, 1)])
-def test_a_fixed_job_waits_for_a_replacement_only_with_restarts_left(restarts, ended):
+def test_a_fixed_job_waits_for_a_replacement_only_with_idle_timearts_left(restarts, ended):
     job = formed(has_health_checks=True, max_restarts=restarts)
     job.nodes[1].break_gpu()
     fail(job.nodes[0])

@@ -316,6 +316,7 @@ def test_a_torchrun_that_keeps_to_its_node_loses_its_place_in_the_job(args, othe
         ("python x.py", "import os; env = dict(os.environ); env.get('RANK')", {}, Rule.ANYTHING_ELSE),
         ("sh -c 'python -I - <<E\nimport x\nE'", "", {}, Rule.ANYTHING_ELSE),
         ("python x.py", "", {"nproc_per_node": "2"}, Rule.ANYTHING_ELSE),
+        ("python x.py", "", {"nproc_per_node": "auto"}, Rule.UNTIL_IT_ASKS),
         ("python x.py", "", {"per_worker": "1"}, Rule.AS_TOLD),
         ("python x.py", "", {"no_probe": "1"}, Rule.ANYTHING_ELSE),
         ("python x.py", NEEDS_A_RANK, {}, Rule.ANYTHING_ELSE),

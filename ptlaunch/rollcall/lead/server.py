@@ -86,7 +86,7 @@ class LeadServer:
             self._act(self.lead.received(link, message, self._loop.time()))
 
     def keep_time(self) -> None:
-        """For when nothing has happened. A large job lets some of these pass."""
+        """Ticks the lead when no message has, so that its time-outs fire. The larger the job, the less often."""
         pause = min(len(self._channels) * _ROUTINE_TICK_PER_LINK, _LONGEST_BETWEEN_TICKS)
         if self._loop.time() - self._ticked_at >= pause:
             self.tick()

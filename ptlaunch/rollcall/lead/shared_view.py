@@ -10,7 +10,7 @@ from ptlaunch.rollcall.messages import Ask, Detail
 
 _FRESH = 1.0
 _FRESH_FOR_EACH_RANK = 0.005
-"""Bounds the lead's share of a core, however large the job."""
+"""Seconds, for each rank, for which a survey is reused. That bounds the lead's share of a core."""
 _MOST_ASKS_OF_A_MEMBER = 256
 Askers = dict[MemberRecord, list[int]]
 """The ids of each member's asks."""

@@ -16,7 +16,7 @@ from ptlaunch.rollcall.messages import Notice
 _BETWEEN_SURVEYS = 1.0
 _LONGEST_BETWEEN_SURVEYS = 10.0
 _PAUSE_FOR_EACH_RANK = 0.01
-"""Bounds the lead's share of a core, however large the job."""
+"""The least seconds between two surveys, for each rank. That bounds the lead's share of a core."""
 _MOST_STACKS = 4
 _MOST_FRAMES = 8
 

@@ -23,7 +23,7 @@ class AdoptedRank(Rank):
         self.ended_at: float | None = None
         self.has_vanished = False
         """It ended with no exit report, and its parent took its exit status. `status` is then only a guess."""
-        self.was_seen_to = False
+        self.is_handled_by_its_parent = False
         """The script that spawned it has ended with no exception, so it has dealt with any failure."""
         self._follow(python)
 
@@ -123,7 +123,7 @@ class Adoption:
         self._told_statuses |= {child.own_pid: child.status for child in update.children}
         for rank in self.ranks:
             if update.exiting and rank.python.parent == python.pid:
-                rank.was_seen_to = not (update.raised or python.hello.launcher)
+                rank.is_handled_by_its_parent = not (update.raised or python.hello.launcher)
 
     def disconnected(self, python: Interpreter) -> None:
         for listed in (self._unplaced, *(rank.children for rank in self.ranks)):

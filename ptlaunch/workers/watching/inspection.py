@@ -31,7 +31,7 @@ async def views(group: WorkerGroup | None, detail: Detail, plan: Plan, in_stall:
     inspections = asyncio.gather(*(_inspect(worker, in_stall, with_stacks=detail == "stacks") for worker in workers))
     if in_stall and not group.failures:
         await group.meter.refresh(workers)
-    found = [worker.with_rest(view) for worker, view in zip(workers, await inspections, strict=True)]
+    found = [worker.with_idle_time(view) for worker, view in zip(workers, await inspections, strict=True)]
     if sum(len(thread.frames) for view in found for thread in view.sample.threads) > _MOST_FRAMES:
         found = [_with_main_thread_only(view, _MOST_FRAMES // len(found)) for view in found]
     return await _with_usage(found, workers, plan) if detail == "usage" else tuple(found)
