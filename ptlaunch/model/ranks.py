@@ -121,6 +121,8 @@ class Operation:
     sends_to: tuple[int, ...] = ()
     receives_from: tuple[int, ...] = ()
     """Peers, by their position in the group."""
+    needs_every_member: bool = False
+    """No member can finish it before all have begun it, as in an all-reduce, and unlike a gather."""
     has_started: bool = False
     """Its GPU has begun it. Only TORCH_NCCL_ENABLE_TIMING shows that."""
     may_lack_older: bool = False

@@ -46,7 +46,10 @@ def read(env: Environment) -> Claims | None:
 def _master_in_another_job(env: Environment, stem: str) -> str | None:
     """The master's name, if it is the first pod of another Job, as a JobSet's leader is to its workers."""
     master = pods.named_master(env)
-    is_a_first_pod = master.endswith("-0") and master.partition("-")[0] == stem.partition("-")[0]
+    address = env.text("PTLAUNCH_MASTER_ADDR", "PET_MASTER_ADDR", "MASTER_ADDR").lower()
+    is_under_own_subdomain = f"{address}.".startswith(f"{master}.{pods.subdomain(env)}.")  # and so is no Service
+    is_of_a_jobset = re.fullmatch(r".+-[0-9]+-0", master) and master.partition("-")[0] == stem.partition("-")[0]
+    is_a_first_pod = is_of_a_jobset or (is_under_own_subdomain and master.endswith("-0"))
     return master if is_a_first_pod and not master.startswith(stem) and not stem.startswith(master[:-1]) else None
 
 

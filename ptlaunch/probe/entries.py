@@ -14,6 +14,8 @@ _NAMES_IN_PYTHON = {
     "_reduce_scatter_base": "reduce_scatter_tensor",
 }
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
+_NEED_EVERY_MEMBER = ("all_reduce", "allreduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+"""How the names begin of the collectives that no member can finish before all have begun. One with a root is none."""
 OF_THE_OLD_CLASSES = ("nccl", "xccl")
 """The backends that record themselves. They mark a batch of transfers, which the hook of later ones does not."""
 
@@ -27,14 +29,22 @@ def last_numbers(entries: list[dict[str, Any]]) -> dict[str, int]:
     return {entry["process_group"][0]: entry["collective_seq_id"] for entry in entries}
 
 
+def needs_every_member(entry: dict[str, Any]) -> bool:
+    name = entry["profiling_name"].partition(":")[2]
+    return bool(_NAMES_IN_PYTHON.get(name, name).startswith(_NEED_EVERY_MEMBER))
+
+
 def has_ended(entry: dict[str, Any]) -> bool:
     return bool(entry["retired"] or entry["state"] == "completed")
 
 
 def unfinished(entries: list[dict[str, Any]], last_completed: dict[int, int]) -> list[dict[str, Any]]:
-    """Each group's oldest unfinished collective, and the unfinished transfers. The oldest comes first."""
+    """The unfinished transfers, and each group's oldest unfinished collective. The oldest comes first.
+
+    If that collective has a root, the group's oldest that needs every member is there too.
+    """
     operations = []
-    groups: set[str] = set()
+    kept: set[tuple[str, bool]] = set()
     transfers_found = 0
     for entry, transfers in _with_transfers(_without_refused(entries)):
         if has_ended(entry) or _is_a_transfer_of_gloo(entry):
@@ -43,8 +53,12 @@ def unfinished(entries: list[dict[str, Any]], last_completed: dict[int, int]) ->
         transfers_found += bool(transfers)
         if transfers and transfers_found <= _MOST_TRANSFERS:
             operations.append(_describe(entry, transfers))
-        elif not transfers and group not in groups and len(groups) < _MOST_COLLECTIVES:
-            groups.add(group)
+        elif (
+            not transfers
+            and not kept & {(group, True), (group, needs_every_member(entry))}
+            and len(kept) < _MOST_COLLECTIVES
+        ):
+            kept.add((group, needs_every_member(entry)))
             operations.append(_describe(entry, transfers))
     may_lack_older = bool(operations) and _may_have_lost_unfinished(entries[0], last_completed)
     return [{**operation, "may_lack_older": may_lack_older} for operation in operations]
@@ -109,6 +123,7 @@ def _describe(entry: dict[str, Any], transfers: list[dict[str, Any]]) -> dict[st
         "dtype": "".join(entry.get(f"{side}_dtypes", ())[:1]),
         "sends_to": sorted(set(peers["send"])),
         "receives_from": sorted(set(peers["recv"])),
+        "needs_every_member": needs_every_member(entry),
         "has_started": entry["state"] == "started",
         "may_be_in_a_batch": bool(transfers) and backend not in OF_THE_OLD_CLASSES,
     }

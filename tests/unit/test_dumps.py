@@ -103,6 +103,7 @@ def test_an_absent_rank(explained, backend, only_active):
         (lambda data: as_json(data, "utf-8-sig"), "trace_rank_{}_job77.json"),
         (lambda data: gzip.compress(pickle.dumps(data, 2)), "nccl_trace_rank_{}.pkl.gz"),
         (pickle.dumps, "node{0}/_dump_{0}"),
+        (pickle.dumps, "rank{0}/trace"),
     ],
 )
 def test_as_people_save_them(explained, tmp_path, save, name):
@@ -170,6 +171,33 @@ def test_a_rank_that_ran_ahead_and_lost_its_oldest_entries_puts_nobody_behind(ex
     assert "for rank" not in lines[0]
 
 
+@pytest.mark.parametrize("name", ["gather", "broadcast", "all_to_all"])
+def test_a_member_that_could_finish_without_the_absent_rank_puts_nobody_behind(explained, name):
+    waits, goes_on, absent = world(3)
+    ranks = [waits.queues("0", name).queues("0"), goes_on.queues("0", name, ended=True).queues("0"), absent]
+    assert explained(ranks, only_active=True)[0].endswith(" for rank 2")
+
+
+def test_a_gpu_that_is_behind_in_a_broadcast_shows_in_the_next_collective(explained):
+    behind, ahead = world(2)
+    behind.queues("0", "broadcast").queues("0", times=2)
+    ahead.queues("0", "broadcast", ended=True).queues("0", ended=True).queues("0")
+    assert "all_reduce 5 of process group 0, but its GPU is behind" in explained([behind, ahead])[1]
+
+
+@pytest.mark.parametrize(("later", "only_active"), [(3, False), (500, True)], ids=["while-it-runs", "an-earlier-run"])
+def test_dumps_of_unlike_moments_blame_nobody(explained, later, only_active):
+    early, late = world(2)
+    ranks = [early.queues("0"), late.queues("0", times=later, ended=True).queues("0")]
+    lines = explained(ranks, only_active=only_active)
+    assert "not of one moment" in lines[0] and "trace_0 ends at collective 4" in lines[1]
+
+
+def test_a_dump_without_its_entries_is_no_idle_rank(explained):
+    lines = explained(with_an_absent_rank(), lambda data: pickle.dumps({x: data[x] for x in data if x != "entries"}))
+    assert "no rank waits" not in lines[0] and "  there are no entries for ranks 0-1" in lines
+
+
 def test_a_call_that_raised_is_not_waited_in(explained):
     ranks = [rank.queues("0").queues("0", ended=True) for rank in world(2, "nccl2")]
     assert "no rank waits" in explained(ranks)[0]
@@ -192,9 +220,10 @@ def test_a_missing_dump_does_not_hide_the_absent_rank(explained):
     assert lines[0].endswith("for rank 3") and "  there is no dump of rank 0" in lines
 
 
-def test_a_dump_that_was_cut_short_counts_as_missing(explained, tmp_path):
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_dump_that_was_cut_short_counts_as_missing(explained, tmp_path, pack):
     ranks = with_an_absent_rank(4)
-    (tmp_path / "trace_0").write_bytes(pickle.dumps(ranks[0].dump())[:200])
+    (tmp_path / "trace_0").write_bytes(pack(pickle.dumps(ranks[0].dump()))[:-12])
     lines = explained(ranks[1:])
     assert lines[0].endswith("for rank 3") and f"  cut short or damaged: {tmp_path}/trace_0" in lines
 

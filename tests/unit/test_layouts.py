@@ -70,6 +70,7 @@ def test_skypilot_on_slurm(resolve):
         ("gpt-leader-0-0", "gpt-leader-0-0.gpt", {}, 0),
         ("gpt-workers-0-1", "gpt-workers-0-0.gpt", {}, 1),
         ("gpt-0", "gpt-master", {}, 0),
+        ("gpt-train-0", "gpt-master-0.default.svc", {}, 0),
         ("gpt-0", "192.0.2.0", {}, 0),
     ],
 )

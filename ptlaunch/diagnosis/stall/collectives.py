@@ -307,7 +307,7 @@ def _counts(culprit: RankView, wait: Wait) -> list[str]:
     if group is None or wait.partners or wait.call in ("send", "recv"):
         return []
     return [
-        f"rank {culprit.rank} has started {own.started} operations in process group {group.name},"
+        f"rank {culprit.rank} has started {phrases.counted(own.started, 'operation')} in process group {group.name},"
         f" and rank {waiter.rank} has started {group.started}"
         for own in culprit.sample.groups
         if own.name == group.name and own.started != group.started and min(own.started, group.started) >= 0

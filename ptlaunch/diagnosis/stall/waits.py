@@ -14,8 +14,6 @@ from ptlaunch.model.ranks import Group, Operation, RankView
 
 _STILL = 0.5
 _TRANSFERS = ("send", "recv")
-_HAVE_A_ROOT = ("broadcast", "reduce", "gather", "scatter", "coalesced")
-"""One member can finish these before another has begun. A `coalesced` one may be of any kind."""
 GroupKey = tuple[str, int | None]
 Participant = tuple[RankView, Group]
 
@@ -149,22 +147,20 @@ def _is_frozen(view: RankView) -> bool:
 def _behind(job: _Job) -> dict[int, Operation]:
     found: dict[int, Operation] = {}
     for participants in job.participants.values():
-        queued = [(view, _oldest_in(view, group)) for view, group in participants]
-        stuck = [(view, operation) for view, operation in queued if operation and not view.stillness.unanswered]
+        stuck = [(v, x) for v, g in participants for x in _collectives_in(v, g) if not v.stillness.unanswered]
         finished = max(_surely_finished(view, group) for view, group in participants)
-        overtaken = [(view, operation) for view, operation in stuck if operation.number <= finished]
-        if len(overtaken) > 1 or any(_is_behind_another(view, operation) for view, operation in overtaken):
-            overtaken = [(view, operation) for view, operation in overtaken if operation.name not in _HAVE_A_ROOT]
+        # An all-to-all with empty parts can end on some members while another is absent.
+        by_all = min((g.started for v, g in participants if g.started >= 0 and not v.stillness.unanswered), default=0)
+        overtaken = [(view, x) for view, x in stuck if x.needs_every_member and x.number <= min(finished, by_all)]
         for view, operation in (*overtaken, *_not_begun(stuck)):
             found.setdefault(view.rank, operation)
     # A rank is only behind if the job waits for it. Its peers may merely have run on to the end.
     return found if any(oldest(view) for view in job.ranks if view.rank not in found) else {}
 
 
-def _oldest_in(view: RankView, group: Group) -> Operation | None:
-    """The rank's oldest unfinished collective of NCCL's in this group."""
-    collectives = (operation for operation in view.sample.unfinished if operation.nccl and not operation.is_transfer)
-    return next((operation for operation in collectives if operation.group == group.name), None)
+def _collectives_in(view: RankView, group: Group) -> list[Operation]:
+    """The rank's unfinished collectives of NCCL's in this group, the oldest first."""
+    return [x for x in view.sample.unfinished if x.nccl and x.group == group.name and not x.is_transfer]
 
 
 def _surely_finished(view: RankView, group: Group) -> int:
@@ -173,20 +169,16 @@ def _surely_finished(view: RankView, group: Group) -> int:
         return 0
     if any(operation.may_lack_older for operation in view.sample.unfinished):
         return 0
-    if own := _oldest_in(view, group):
-        return own.number - 1
+    if own := _collectives_in(view, group):
+        return own[0].number - 1
     was_read = any(operation.nccl for operation in view.sample.unfinished) and not view.stillness.unanswered
     return group.started if was_read and group.recorded and not view.sample.replays_graphs else 0
-
-
-def _is_behind_another(view: RankView, operation: Operation) -> bool:
-    return operation != view.sample.unfinished[0]
 
 
 def _not_begun(stuck: Sequence[tuple[RankView, Operation]]) -> list[tuple[RankView, Operation]]:
     """The ranks that have a collective next and have not begun it, though a peer's GPU has."""
     begun = {operation.number for _, operation in stuck if operation.has_started}
-    waiting = [(view, operation) for view, operation in stuck if not _is_behind_another(view, operation)]
+    waiting = [(view, operation) for view, operation in stuck if operation == view.sample.unfinished[0]]
     return [(view, operation) for view, operation in waiting if operation.number in begun and not operation.has_started]
 
 

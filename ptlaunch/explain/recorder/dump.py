@@ -13,6 +13,8 @@ from ptlaunch.probe import entries as recorder
 
 Members = tuple[int, ...]
 _LARGEST_WORLD = 10**6
+_LONGEST_LEAD_OF_A_ROOT = 100
+"""The root of a broadcast can finish some before another member has queued them."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,15 @@ class Dump:
     """Of each group's last collective, where an entry shows it."""
     last_queued: dict[str, int]
     """By the recorder's summary. In a group that makes transfers too, it may be the number of one of those."""
+    finished: dict[str, int]
+    """In each group, the number of a collective that every member had surely queued by the time of this dump."""
     with_transfers: frozenset[str]
     unfinished: tuple[Operation, ...]
     where: Frame | None
     """The line that queued its oldest unfinished operation, or else its last one."""
     is_of_gloo: bool
+    lacks_entries: bool
+    """It does not show what the rank has queued."""
 
 
 def read(data: Any) -> Dump:
@@ -50,11 +56,31 @@ def _read(data: dict[str, Any]) -> Dump:
         members=dict.fromkeys(last_numbers, ()) | members,
         last_numbers=last_numbers,
         last_queued=_last_queued(statuses, members, entries),
+        finished=_finished(entries, unfinished),
         with_transfers=frozenset(entry["process_group"][0] for entry in entries if entry["p2p_seq_id"]),
         unfinished=tuple(codec.load(Operation, operation) for operation in unfinished),
         where=_where(entries, unfinished),
         is_of_gloo=bool(entries) and recorder.backend_of(entries[-1]) == "gloo",
+        lacks_entries=not entries and (not statuses or _has_left_out_entries(data, completed)),
     )
+
+
+def _has_left_out_entries(data: dict[str, Any], completed: dict[int, int]) -> bool:
+    """A transfer that ends out of turn also leaves the last completed behind the last queued, but in one group."""
+    statuses = data["pg_status"]
+    behind = [
+        number for number in statuses if int(statuses[number]["last_enqueued_collective"]) > completed[int(number)]
+    ]
+    return len(behind) > 1 or (bool(behind) and "entries" not in data)
+
+
+def _finished(entries: list[Any], unfinished: list[dict[str, Any]]) -> dict[str, int]:
+    oldest = {x["group"]: x["number"] for x in reversed(unfinished) if not (x["sends_to"] or x["receives_from"])}
+    ended = [entry for entry in entries if recorder.has_ended(entry) and recorder.needs_every_member(entry)]
+    finished = {name: number - _LONGEST_LEAD_OF_A_ROOT for name, number in oldest.items()} | recorder.last_numbers(
+        ended
+    )
+    return {printable(name): int(number) for name, number in finished.items()}
 
 
 @functools.lru_cache(maxsize=4096)

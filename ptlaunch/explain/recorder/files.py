@@ -25,6 +25,8 @@ _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(
     r'\s*\{\s*"(comm_lib_version|entries|nccl_comm_state|nccl_version|pg_config|pg_status)"|\s*\{\s*"version"\s*:\s*"[12]\.'
 )
+_RANK = re.compile(r"rank[_-]?([0-9]{1,6})(?![0-9])", re.IGNORECASE)
+_LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,6})$")
 _ENDING = re.compile(r"(\.(gz|json|pkl|pickle|bin|dump|txt))*$", re.IGNORECASE)
 
 
@@ -62,11 +64,9 @@ def among(paths: Sequence[str]) -> dict[str, list[str]]:
 
 
 def rank_of(path: str) -> int | None:
-    """torch ends each dump's name with the rank, which is nowhere inside it."""
-    name = _ENDING.sub("", os.path.basename(path))
-    number = re.search(r"rank[_-]?([0-9]{1,6})(?![0-9])", name, re.IGNORECASE) or re.search(
-        r"(?<![0-9])([0-9]{1,6})$", name
-    )
+    """torch ends each dump's name with the rank, which is nowhere inside it. People may move it to the folder's."""
+    name, folder = _ENDING.sub("", os.path.basename(path)), os.path.basename(os.path.dirname(path))
+    number = _RANK.search(name) or _LAST_NUMBER.search(name) or _RANK.fullmatch(folder)
     return int(number[1]) if number else None
 
 
@@ -74,8 +74,10 @@ def load(path: str) -> Any:
     try:
         with _open(path) as file:
             data = file.read(LARGEST + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UnreadableError(getattr(error, "strerror", None) or str(error)) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise CutShortError("it is cut short or damaged") from None
+    except OSError as error:
+        raise UnreadableError(error.strerror) from None
     if len(data) > LARGEST:
         raise UnreadableError(f"it is larger than {phrases.size(LARGEST)}, the limit for one dump")
     try:
