@@ -94,8 +94,9 @@ class Scan:
 
     launcher: str | None = None
     """What starts ranks, on any branch of a script that is not written to be a worker."""
+    has_lightning: bool = False
     lightning_ranks: int | None = None
-    """The world size that its Lightning Trainer insists on."""
+    """The world size that its Lightning Trainer insists on, if the text gives it in numbers."""
     is_only_tools: bool = False
     """It has nothing but programs such as `sleep` and `jupyter`."""
     shows_rank: bool = False

@@ -14,7 +14,8 @@ def decide(
     if told := _as_told(settings, topology, is_torchrun):
         return told
     has_roll_call = not launching.keeps_rendezvous(settings, topology)
-    if launcher := scan.launcher or _lightning_if_it_must_spawn(scan, nproc, topology, settings):
+    is_left_to_itself = is_entrypoint and nproc == 1 and settings.nproc_per_node in (None, "auto")
+    if launcher := scan.launcher or _lightning_if_it_must_spawn(scan, nproc, topology, settings, is_left_to_itself):
         if not has_roll_call and topology.node_rank is None:
             return Decision(Rule.AS_TOLD, "torchrun's own rendezvous gives out the ranks")
         return Decision(Rule.STARTS_RANKS, f"it starts its own ranks with {launcher}", runs_per_node=True)
@@ -45,10 +46,17 @@ def _as_told(settings: Settings, topology: Topology, is_torchrun: bool) -> Decis
     return Decision(Rule.AS_TOLD, "the scheduler starts one task per worker") if topology.task else None
 
 
-def _lightning_if_it_must_spawn(scan: Scan, nproc: int, topology: Topology, settings: Settings) -> str | None:
-    """Under torchrun it refuses a world of any other size than its own, or with one device trains in each worker."""
-    if not scan.lightning_ranks or topology.resizable:
+def _lightning_if_it_must_spawn(
+    scan: Scan, nproc: int, topology: Topology, settings: Settings, is_left_to_itself: bool
+) -> str | None:
+    """Under torchrun it refuses a world of any other size than its own, or with one device trains in each worker.
+
+    `is_left_to_itself` means one process on the node in either case, so whatever size it wants costs nothing to allow.
+    """
+    if not scan.has_lightning or topology.resizable:
         return None
+    if scan.lightning_ranks is None:
+        return LIGHTNING if is_left_to_itself else None
     if scan.lightning_ranks == 1 and (settings.nproc_per_node or topology.nnodes_max > 1):
         return None
     return None if scan.lightning_ranks == nproc * topology.nnodes_max else LIGHTNING

@@ -119,7 +119,7 @@ class PerNode(Launching):
 def _rank_and_size(plan: Plan, assignment: Assignment) -> dict[str, str]:
     """As an operator gives them, unless the command does without. Many a plain script takes them for a worker's."""
     scan, inherited = plan.scan, plan.inherited
-    has_no_known_launcher = not (scan.launcher or scan.lightning_ranks)
+    has_no_known_launcher = not (scan.launcher or scan.has_lightning)
     are_wanted = has_no_known_launcher or scan.needs_rank or (scan.may_read_rank and assignment.nnodes > 1)
     variables = {"RANK": str(assignment.node_rank), "WORLD_SIZE": str(assignment.nnodes)}
     if inherited.get("WORLD_SIZE") == str(assignment.nnodes * plan.nproc):

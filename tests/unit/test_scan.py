@@ -336,6 +336,16 @@ def test_behind_the_entrypoint_only_what_can_be_watched_starts_once(command, tex
     assert make_plan({}, **facts).decision.rule is not Rule.UNTIL_IT_ASKS
 
 
+@pytest.mark.parametrize(
+    ("gpus", "options", "runs_once"),
+    [(0, {}, True), (1, {}, True), (4, {}, False), (1, {"nproc_per_node": "1"}, False)],
+)
+def test_behind_the_entrypoint_one_worker_leaves_the_number_of_devices_to_lightning(gpus, options, runs_once):
+    seen = scan_of("python x.py", {"x.py": "import lightning; lightning.Trainer(**config)"})
+    plan = make_plan({ENTRYPOINT_VARIABLE: "1"}, options=options, scan=seen, gpus=Gpus(visible=gpus))
+    assert plan.decision.runs_per_node == runs_once
+
+
 def environment_of(text, env, **options):
     files = {
         "run.sh": text,

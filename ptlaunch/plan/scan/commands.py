@@ -93,13 +93,14 @@ class _Scanner:
         is_plain = not (self._blind_spots or shows_rank or self._launches)
         return Scan(
             launcher=launches[0].launcher if launches else None,
+            has_lightning=any(script.has_lightning for script in scripts),
             lightning_ranks=next((script.lightning_ranks for script in scripts if script.lightning_ranks), None),
             is_only_tools=is_plain and self._has_tools and not self._has_python,
             shows_rank=shows_rank or bool(self._launches),
             blind_spot=next(iter(self._blind_spots), None),
             has_python=self._has_python,
             needs_rank=self._needs_rank or any(script.needs_rank for script in unranked),
-            may_read_rank=self._may_read_rank or any(script.launcher or script.lightning_ranks for script in scripts),
+            may_read_rank=self._may_read_rank or any(script.launcher or script.has_lightning for script in scripts),
             gives_the_size=any(_GIVES_THE_SIZE.search(" ".join(launch.argv)) for launch in launches),
             python=self._python,
             words=(*argv, *self._words),

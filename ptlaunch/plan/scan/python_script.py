@@ -44,6 +44,7 @@ class Script:
     """What it starts ranks with, in its own process."""
     commands: tuple[Command, ...] = ()
     """The programs that it runs."""
+    has_lightning: bool = False
     lightning_ranks: int | None = None
     """The world size on which its Trainer insists."""
     joins_a_world: bool = False
@@ -102,7 +103,8 @@ class _Reader:
         return Script(
             launcher=launcher,
             commands=tuple(filter(None, map(self._command_in, calls))),
-            lightning_ranks=lightning_worlds.pop() if len(lightning_worlds) == 1 else None,
+            has_lightning=bool(lightning_worlds),
+            lightning_ranks=next(iter(lightning_worlds)) if len(lightning_worlds) == 1 else None,
             joins_a_world=bool(joins),
             reads_local_rank="LOCAL_RANK" in own.read - own.written,
             shows_rank=bool(names_a_rank or joins_as_given or lightning_worlds),
