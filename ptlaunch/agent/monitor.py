@@ -128,5 +128,5 @@ class Monitor:
             restarts=member.job_history.restarts,
             restarts_left=self._restarts_left(),
             still=min((rank.still for rank in ranks), default=None),
-            paces=tuple((rank.rank, rank.pace) for rank in ranks if rank.pace),
+            paces=tuple((rank.rank, pace) for rank in ranks if (pace := rank.pace(self._plan.settings.patience))),
         )

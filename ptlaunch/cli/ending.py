@@ -1,6 +1,7 @@
 """A launcher's last acts: the report, the scheduler's file and the verdict. None can hold up the exit for long."""
 
 import os
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -42,7 +43,9 @@ def conclude(result: Result, console: Console, journal: Journal, signals: Signal
         console.show(side_work_failed(error, os.uname().nodename))
     if not journal.flushed(FOR_EVENTS):
         console.say(f"the last events could not be written to {settings.events} (--events): the write does not end")
-    if cause:
+    if cause and cause.code == "terminated" and signals.stop == signal.SIGINT and not cause.evidence:
+        console.say("interrupted")  # by the user's own Ctrl-C, which needs no explaining
+    elif cause:
         console.show(cause)
     elif result.attempts and result.attempts[-1].attempt:
         console.say(journal.recovery(result.attempts))

@@ -113,6 +113,8 @@ def _plan(settings: Settings, argv: list[str], console: Console, absorbed: parsi
 def _run(plan: Plan, console: Console, journal: Journal, signals: Signals) -> Result:
     for line in tables.summary(plan):
         console.say(line)
+    if plan.topology.nnodes_max == 1:
+        console.only_host = plan.host.hostname
     journal.describe(plan)
     journal.open(plan.settings)
     events = Events(plan.host.hostname, console.read, journal.read)
@@ -129,6 +131,8 @@ def _run(plan: Plan, console: Console, journal: Journal, signals: Signals) -> Re
     if plan.settings.exec:
         return Result(_become_torchrun(plan, events, console, journal, signals), (), plan.settings)
     outcome, attempts = clock.run(run.run(plan, events, journal, signals))
+    if outcome.exit_code == exits.NOT_FORMED:
+        outcome = outcome.adding(*(found.message for found in plan.warnings if found.code == "loopback-master"))
     return Result(outcome, attempts, plan.settings, _leaves_job_running(plan, outcome))
 
 

@@ -33,7 +33,7 @@ _PLAN = _stage(
         "78",
         (
             "Inside Kubernetes, a node other than node 0 was given a loopback address for the master, so it would wait"
-            " for itself."
+            " for itself. Where a scheduler lists several hosts it is a warning, since a tunnel may lead to the master."
         ),
         (
             "Remove the override and keep the operator's address. Pods that share a machine through hostNetwork need"

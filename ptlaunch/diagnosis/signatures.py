@@ -255,6 +255,12 @@ SIGNATURES = (
         "from torch 2.15 a group is bound to the GPU of LOCAL_RANK; to use another, give init_process_group device_id",
     ),
     Signature(
+        r"^(bdb\.)?BdbQuit",
+        "worker-exception",
+        "came to a breakpoint, and its debugger quit, as it does at once without a terminal",
+        "remove the breakpoint() or set_trace(), set PYTHONBREAKPOINT=0, or run one worker in a terminal",
+    ),
+    Signature(
         r"invalid device ordinal",
         "too-few-gpus",
         "asked for a GPU that it cannot see",

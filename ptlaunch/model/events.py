@@ -21,6 +21,7 @@ class Awaited(Enum):
     HEALTH_CHECK = auto()
     TORCHRUN = auto()
     RANKS_TO_END = auto()
+    COMMAND_TO_END = auto()
     OTHERS_TO_FINISH = auto()
     OTHERS_TO_STOP = auto()
     OTHERS_TO_LAUNCH = auto()
@@ -96,6 +97,8 @@ class AttemptStarted:
 @dataclass(frozen=True)
 class StopOrdered:
     why: str
+    has_a_verdict: bool = False
+    """Which says why, so the log repeats that only if the stop takes long."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,13 @@ class HostsOwnStore:
 @dataclass(frozen=True)
 class BackendUnknown:
     name: str
+
+
+@dataclass(frozen=True)
+class CommandKilled:
+    """After the ranks that it started had ended."""
+
+    why: str
 
 
 @dataclass(frozen=True)
@@ -216,6 +226,7 @@ Event = (
     | RanOnce
     | HostsOwnStore
     | BackendUnknown
+    | CommandKilled
     | RankLingers
     | SignalReceived
     | SignalNotPassed

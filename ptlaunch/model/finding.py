@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ptlaunch.model import exits, phrases
@@ -22,6 +22,8 @@ class Finding:
     rank: int | None = None
     node_rank: int | None = None
     host: str | None = None
+    began_at: float | None = field(default=None, compare=False)
+    """When the trouble began, in seconds since the epoch by the lead's clock."""
 
     def as_warning(self) -> "Finding":
         return replace(self, severity="warning")

@@ -26,6 +26,7 @@ class StackSample:
     activity: Activity = "working"
     transfers: bool = False
     """It sends to single ranks or receives from them, as a stage of a pipeline does."""
+    is_asleep: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ import time
 from collections.abc import Iterable, Sequence
 
 MOST_NAMED = 6
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_SPACES = frozenset(map(chr, (0xA0, 0x1680, *range(0x2000, 0x200B), 0x200C, 0x200D, 0x202F, 0x205F, 0x3000)))
+"""Those of other scripts, and the joiners that Persian and emoji need."""
 
 
 def program(word: str) -> str:
@@ -14,9 +17,10 @@ def program(word: str) -> str:
 
 
 def printable(text: str, limit: int = 1000) -> str:
-    """Bounds text from a peer or a worker, and escapes whatever could forge a log line or drive a terminal."""
+    """Bounds text from a peer or a worker, drops its colours, and escapes whatever could forge a log line."""
     if not text.isprintable():
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: limit + 1])
+        text = _COLOURS.sub("", text[: 4 * limit])[: limit + 1]
+        text = "".join(c if c.isprintable() or c in _SPACES else ascii(c)[1:-1] for c in text)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
@@ -67,6 +71,10 @@ def moment(since_epoch: float) -> str:
     """RFC 3339, in UTC, to the millisecond."""
     whole, milliseconds = divmod(round(since_epoch * 1000), 1000)
     return time.strftime(f"%Y-%m-%dT%H:%M:%S.{milliseconds:03}Z", time.gmtime(whole))
+
+
+def clock_time(since_epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(since_epoch))
 
 
 def length(value: float) -> str:

@@ -170,6 +170,8 @@ class Plan:
     """The rank's and torchrun's variables that ptlaunch was given, and has left out of `environment`."""
     is_torchrun: bool = False
     """The command was torchrun's, and ptlaunch has taken its options over."""
+    is_meant_to_train: bool = True
+    """False for a command behind the ENTRYPOINT that may be a server, or anything else that rightly stands idle."""
     lends_master_port: bool = False
     """While an attempt runs, the master port is its store's, and the roll call is on the lead's second port."""
 

@@ -1,5 +1,8 @@
 """What is known about workers, nodes and attempts while a job runs."""
 
+import functools
+import os
+import re
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal
@@ -18,6 +21,10 @@ A `call` is into torch.distributed, and can block. A `gpu-wait` is a call that i
 `item`. Any other call can do so too, and then spins or polls, so that it is `busy-in-c`. It is `unknown` for a rank of
 which there is only a flight recorder's dump.
 """
+_INSTALLED = re.compile(r".*(?:-packages|/lib(?:64)?/python[0-9.]+t?)/")
+_GENERATED = re.compile(r"^<|/torchinductor_|/c[a-z2-7]{50,52}\.py$|/\.triton/")
+Task = Literal["compiling", "building an extension", "saving", "awaiting a child", "at a prompt"]
+"""What a main thread does, in the user's terms."""
 
 
 class Condition(str, Enum):
@@ -43,13 +50,37 @@ class Frame:
             for part in ("-packages/", "/lib/python", "<frozen", "/ptlaunch/warm/", "/ptlaunch/probe/")
         )
 
+    @property
+    def is_generated(self) -> bool:
+        """Its code was made at run time, as by torch.compile, torch.fx or dataclasses."""
+        return bool(_GENERATED.search(self.file))
+
     def __str__(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
+        return f"{_short_path(self.file)}:{self.line} in {self.function}"
+
+
+def _short_path(file: str) -> str:
+    """From its package, else from the working directory, else its name, with the folder's if that alone says little."""
+    if installed := _INSTALLED.search(file):
+        return file[installed.end() :]
+    if not file.startswith("/") or file.startswith(_working_directory()):
+        return file.removeprefix(_working_directory()).removeprefix("./")
+    parts = file.split("/")
+    return "/".join(parts[-2:] if parts[-1].startswith("__") else parts[-1:])
+
+
+@functools.cache
+def _working_directory() -> str:
+    try:
+        return os.path.join(os.getcwd(), "")
+    except OSError:
+        return "\0"
 
 
 def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
     """The innermost frame of the user's own code, else the innermost of all. `frames` has the innermost first."""
-    return next((frame for frame in frames if frame.is_users), frames[0] if frames else None)
+    own = [frame for frame in frames if frame.is_users]
+    return next((frame for frame in own if not frame.is_generated), next(iter(own or frames), None))
 
 
 @dataclass(frozen=True)
@@ -136,6 +167,17 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Inner:
+    """An exception that another was raised from, or holds."""
+
+    summary: str
+    frames: tuple[Frame, ...] = ()
+
+    def __str__(self) -> str:
+        return self.summary + (f", at {users_frame(self.frames)}" if self.frames else "")
+
+
+@dataclass(frozen=True)
 class Raised:
     type: str
     message: str
@@ -145,6 +187,12 @@ class Raised:
     first_line: str = ""
     last_line: str = ""
     """Of the message, whose own line breaks the codec has escaped. `last_line` is empty if it has only one."""
+    later_lines: tuple[str, ...] = ()
+    """Those after the first, without the middle ones of a long message."""
+    origin: Inner | None = None
+    """The exception with which its chain began."""
+    members: tuple[Inner, ...] = ()
+    """The first few, if it is a group."""
 
     @property
     def text(self) -> str:
@@ -176,6 +224,9 @@ class Sample:
     """The rank that its blocking send or recv names."""
     held_up_by: Thread | None = None
     """The loader's worker that it waits for, or the thread that keeps it from exiting."""
+    busy_with: Task | None = None
+    checkpoint_thread: str | None = None
+    """The name of a thread that makes collectives for `async_save`."""
     trains: bool = False
     replays_graphs: bool = False
 
@@ -221,10 +272,12 @@ class Pace:
     waiting: float = 0.0
     """For other ranks."""
     loading: float = 0.0
+    asleep: float = 0.0
+    """Outside both. It is counted only once the rank stands still."""
 
     @property
     def shares(self) -> dict[str, float]:
-        working = round(max(0.0, 1 - self.waiting - self.loading), 3)
+        working = round(max(0.0, 1 - self.waiting - self.loading - self.asleep), 3)
         return {"working": working, "waiting": self.waiting, "loading": self.loading}
 
 
@@ -253,6 +306,12 @@ class RankView:
     pace: Pace | None = None
     has_an_unknown_end: bool = False
     """Its wrapper has ended well, but its script may not have."""
+    log_file: str | None = None
+    """Where its standard error goes, if that is a file other than the launcher's log."""
+
+    @property
+    def log(self) -> str:
+        return f"{self.log_file} on {self.host}" if self.log_file else f"the log of {self.host}"
 
     @property
     def label(self) -> str:

@@ -79,6 +79,8 @@ class Look:
     init: InitCall | None = None
     peer: int | None = None
     callee: str | None = None
+    may_read_a_prompt: bool = False
+    """The main thread is in `input`, or in another read of standard input."""
     handling: Raised | None = None
     outside_handler: bool = False
     """The main thread is sure not to be in the handler of SIGTERM. Only a close look tells."""

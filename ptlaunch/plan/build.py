@@ -103,6 +103,7 @@ def build(
         scan=scan,
         inherited={name: environ[name] for name in _LEFTOVERS & environ.keys()},
         is_torchrun=is_torchrun,
+        is_meant_to_train=ENTRYPOINT_VARIABLE not in environ or scan.shows_rank or decided.is_an_order,
         lends_master_port=lends_master_port,
     )
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ptlaunch.model import values
+from ptlaunch.model import phrases, values
 from ptlaunch.model.claims import Claim, Claims
 from ptlaunch.model.finding import Finding, LaunchError, bad_setting
 from ptlaunch.model.plan import OWN_BACKENDS, Topology
@@ -44,6 +44,8 @@ def resolve(settings: Settings, claims: Claims) -> Topology:
     address, port = _endpoint(settings, claims, backend, size, high, sources)
     if claims.kubernetes and node_rank and values.is_loopback(address):
         _refuse_loopback(settings, claims, node_rank, address, sources["master_addr"])
+    if low > 1 and len(set(claims.hosts)) > 1 and values.is_loopback(address):
+        claims = _warn_of_loopback(claims, address, sources["master_addr"])
     if claims.task:
         sources["local_rank"] = claims.task.source
     shape = Topology(low, high, node_rank, address, port, backend, claims.task, claims.job, sources, claims)
@@ -208,6 +210,14 @@ def _endpoint(
         sources["master_port"] = "default"
         port = 2379 if backend.startswith("etcd") else C10D_PORT if is_endpoint and backend != "static" else STATIC_PORT
     return host, port
+
+
+def _warn_of_loopback(claims: Claims, address: str, source: str) -> Claims:
+    """It is no error, since a tunnel may lead from there to the master."""
+    hosts = phrases.counted(len(set(claims.hosts)), "host")
+    message = f"{source} is {address}, which is loopback, in a job of {hosts}, so each node waits for itself"
+    hint = f"remove {source}, or give it the name of the first host, {claims.hosts[0]}"
+    return replace(claims, warnings=(*claims.warnings, Finding("loopback-master", message, hint).as_warning()))
 
 
 def _refuse_loopback(settings: Settings, claims: Claims, node_rank: int, address: str, source: str) -> None:

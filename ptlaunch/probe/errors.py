@@ -9,8 +9,14 @@ from typing import Any
 
 from . import stacks
 
+_HEADER = re.compile(r"^Traceback \(most recent call last\):\n", re.MULTILINE)
 _PRINTED_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _MOST_CHILDREN = 64
+_MOST_MEMBERS = 4
+_LONGEST_CHAIN = 16
+_MOST_LINES = 60
+"""Of each end of a message."""
 
 
 def uncaught() -> BaseException | None:
@@ -31,16 +37,42 @@ def describe(error: BaseException) -> dict[str, Any]:
     while earlier is not None and len(chain) < 4:
         chain.append(f"{_name(earlier)}: {_text(earlier)}")
         earlier = earlier.__cause__ or earlier.__context__
-    return {"type": _name(error), **_message(_text(error)), "frames": frames, "chain": chain}
+    inner = {"origin": _origin(error), "members": [_inner(member) for member in _members(error)[:_MOST_MEMBERS]]}
+    return {"type": _name(error), **_message(_whole_text(error)), "frames": frames, "chain": chain, **inner}
+
+
+def _origin(error: BaseException) -> dict[str, Any] | None:
+    """The first exception of the chain that Python prints."""
+    first = error
+    for _ in range(_LONGEST_CHAIN):
+        first = first.__cause__ or (None if first.__suppress_context__ else first.__context__) or first
+    return None if first is error else _inner(first)
+
+
+def _members(error: BaseException) -> list[BaseException]:
+    """The exceptions in a group, and in the groups within it."""
+    if not any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
+        return []
+    return [
+        leaf for member in getattr(error, "exceptions", ())[:_MOST_MEMBERS] for leaf in _members(member) or [member]
+    ]
+
+
+def _inner(error: BaseException) -> dict[str, Any]:
+    first_line = _text(error).partition("\n")[0][:300]
+    return {"summary": type(error).__name__ + (f": {first_line}" if first_line else ""), "frames": _frames(error)}
 
 
 def describe_printed(traceback: str) -> dict[str, Any]:
     """The same from the text of a traceback."""
-    *earlier, last = traceback.split("Traceback (most recent call last):\n")
+    *earlier, last = _HEADER.split(traceback)
+    last, quoted, inner = last.partition("Original Traceback")
     frames = [{"file": file, "line": int(line), "function": name} for file, line, name in _PRINTED_FRAME.findall(last)]
     name, _, message = _after_the_frames(last).partition(":")
+    message += f"\n{quoted}{inner}"
     chain = [_cut(_after_the_frames(text).partition("\n\n")[0]) for text in earlier[:0:-1]]
-    return {"type": name, **_message(_cut(message)), "frames": frames[:-61:-1], "chain": chain[:4]}
+    origin = {"summary": chain[-1].partition("\n")[0]} if chain else None
+    return {"type": name, **_message(message), "frames": frames[:-61:-1], "chain": chain[:4], "origin": origin}
 
 
 def _after_the_frames(traceback: str) -> str:
@@ -70,9 +102,17 @@ def describe_origin(error: BaseException | None) -> dict[str, Any] | None:
     return {"type": _name(error), **_message(message[:800]), "frames": _frames(error)}
 
 
-def _message(text: str) -> dict[str, str]:
-    first, *rest = text.strip().split("\n")
-    return {"message": text, "first_line": first, "last_line": rest[-1].strip() if rest else ""}
+def _message(whole: str) -> dict[str, Any]:
+    whole = _COLOURS.sub("", whole).strip()
+    first, *rest = _cut(whole).split("\n")
+    later = whole.split("\n")[1:]
+    del later[_MOST_LINES:-_MOST_LINES]
+    return {
+        "message": _cut(whole),
+        "first_line": first,
+        "last_line": rest[-1].strip() if rest else "",
+        "later_lines": [line.replace("\t", "  ")[:400] for line in later],
+    }
 
 
 def _frames(error: BaseException) -> list[dict[str, Any]]:
@@ -85,8 +125,12 @@ def _name(error: BaseException) -> str:
 
 
 def _text(error: BaseException) -> str:
+    return _cut(_whole_text(error))
+
+
+def _whole_text(error: BaseException) -> str:
     try:
-        return _cut(str(error))
+        return str(error)
     except Exception:
         return "<its __str__ failed>"
 

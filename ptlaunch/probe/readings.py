@@ -127,6 +127,7 @@ class Reader:
             look["threads"] = stacks.describe_threads(all_stacks, self._main)
         if question & CLOSELY and stack:
             look["callee"] = stacks.callee(stack[0])
+            look["may_read_a_prompt"] = stacks.may_read_a_prompt(stack[0])
             look["handling"] = errors.describe_origin(frames.being_handled(self._main))
             look["outside_handler"] = stacks.is_outside_handler(stack)
         return look

@@ -164,6 +164,14 @@ def callee(place: Place) -> str | None:
     return names[bisect.bisect_right(offsets, place.instruction) - 1] if place.instruction >= 0 else None
 
 
+def may_read_a_prompt(place: Place) -> bool:
+    """Where the call cannot be told, it goes by the names in the whole function."""
+    name, names = callee(place), place.code.co_names
+    if name is None:
+        return "input" in names or "stdin" in names
+    return name == "input" or (name in ("read", "readline", "select", "stdin") and "stdin" in names)
+
+
 @functools.lru_cache(maxsize=_MOST_FUNCTIONS)
 def _callees(code: CodeType) -> tuple[list[int], list[str | None]]:
     """The offsets from which each name holds. A call starts where its callee does, unlike its arguments."""

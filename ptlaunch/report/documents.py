@@ -32,7 +32,8 @@ def _published(record: object, keys: Sequence[str]) -> dict[str, Any]:
 
 
 def finding(found: Finding) -> dict[str, Any]:
-    return {key: value for key, value in _published(found, _OF_A_FINDING).items() if value is not None}
+    values = _published(found, _OF_A_FINDING) | {"began_at": moment(found.began_at) if found.began_at else None}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def findings(found: Sequence[Finding]) -> list[dict[str, Any]]:

@@ -12,7 +12,6 @@ Fields = tuple[str, dict[str, Any]]
 _NAMES: dict[type, str] = {
     e.Waiting: "waiting",
     e.StillWaiting: "still-waiting",
-    e.StopOrdered: "stopping",
     e.LeadLost: "lead-lost",
     e.RankKilled: "rank-killed",
 }
@@ -30,6 +29,8 @@ def of(event: e.Event) -> Fields:
             return "attempt-started", {"nnodes": assignment.nnodes}
         case e.AttemptEnded(record, goes_on):
             return of_ended_attempt(record, goes_on)
+        case e.StopOrdered(why):
+            return "stopping", {"message": f"stopping the workers: {why}"}
         case e.SignalReceived(number):
             return "signal", {"signal": exits.signal_name(number)}
         case e.Waiting(e.Wait(finding=Finding() as finding)):

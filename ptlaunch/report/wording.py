@@ -13,9 +13,10 @@ _WAITS = {
     e.Awaited.GPU_DRIVER: "waiting for the GPU driver to say whether the GPUs are sound",
     e.Awaited.HEALTH_CHECK: "waiting for the health check {subject}",
     e.Awaited.TORCHRUN: "waiting for torchrun to start the workers: it imports torch, then meets any other nodes",
-    e.Awaited.RANKS_TO_END: "waiting for {ranks} to end",
+    e.Awaited.RANKS_TO_END: "waiting for {ranks} to end{subject}",
+    e.Awaited.COMMAND_TO_END: "waiting for the command to end, as its ranks have{subject}",
     e.Awaited.OTHERS_TO_FINISH: "this node's workers have finished; waiting for the other nodes",
-    e.Awaited.OTHERS_TO_STOP: "this node's workers have ended; waiting for the other nodes",
+    e.Awaited.OTHERS_TO_STOP: "this node's workers have ended; waiting for the other nodes{subject}",
     e.Awaited.OTHERS_TO_LAUNCH: "{ranks} starts ranks with {subject}; waiting to see whether every worker does",
     e.Awaited.LEFTOVERS: "waiting up to --shutdown-timeout for what the workers left running: {subject}",
     e.Awaited.CLEAN_UP: "waiting for the last attempt's processes to be gone",
@@ -45,8 +46,8 @@ def of(event: e.Event) -> list[Finding | str]:
                 if is_routine
                 else [f"attempt {assignment.attempt} starts with {size}; this is node {assignment.node_rank}"]
             )
-        case e.StopOrdered(why):
-            return [f"stopping the workers: {why}"]
+        case e.StopOrdered(why, has_a_verdict):
+            return ["stopping the workers" if has_a_verdict else f"stopping the workers: {why}"]
         case e.AttemptEnded(record, goes_on, next_step):
             if not goes_on:  # the verdict follows
                 return []
@@ -70,6 +71,8 @@ def of(event: e.Event) -> list[Finding | str]:
             return ["waiting for the lead to come back"]
         case e.LeftBehind():
             return ["the job has gone on without this node, which now joins it again"]
+        case e.CommandKilled(why):
+            return [f"killing the command, whose ranks have ended, since {why}"]
         case e.RankKilled(rank, why):
             return [f"killing rank {rank}, since {why}"]
         case e.RankLingers(rank, exception, timeout):

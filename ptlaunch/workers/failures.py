@@ -12,6 +12,7 @@ from ptlaunch.model.plan import Plan
 from ptlaunch.model.ranks import Failure
 from ptlaunch.workers.adopted.adoption import AdoptedRank
 from ptlaunch.workers.contradictions import Contradictions
+from ptlaunch.workers.log_folders import LogFolders
 from ptlaunch.workers.machine import Machine
 from ptlaunch.workers.rank import Rank
 from ptlaunch.workers.worker import Worker
@@ -23,7 +24,10 @@ _TORCHRUN = None
 
 
 class Failures:
-    def __init__(self, plan: Plan, events: Events, contradictions: Contradictions, machine: Machine) -> None:
+    def __init__(
+        self, plan: Plan, events: Events, contradictions: Contradictions, machine: Machine, log_folders: LogFolders
+    ) -> None:
+        self._log_folders = log_folders
         self._memory_state = machine.memory_state
         self._contradictions = contradictions
         self._plan = plan
@@ -159,6 +163,7 @@ class Failures:
 
     def _explain(self, worker: Rank, status: int | None) -> Failure:
         memory, crash, view = self._memory_state(), worker.crash, worker.view()
+        view = replace(view, log_file=view.log_file and self._log_folders.lasting_path(view.log_file))
         if status is None and not self._new_oom_kills(memory.oom_kills):
             return deaths.vanished(view)
         if crash and status:

@@ -46,7 +46,9 @@ class WorkerGroup:
         self.workers: list[Worker] = []
         self.ranks = RanksHere(services, assignment, self.workers, self._probe_has_news, on_change, self._take_on)
         self._contradictions = self.ranks.contradictions
-        self.failures = Failures(self._plan, services.events, self._contradictions, services.machine)
+        self.failures = Failures(
+            self._plan, services.events, self._contradictions, services.machine, services.log_folders
+        )
         self._stopping = Stopping(services, self.workers, self.ranks, self.failures)
         self.meter = WorkMeter(self._plan, services.tasks)
         self.torchrun = TorchrunProcess(services, assignment, self._torchrun_exited, self._torchrun_not_started)
@@ -82,7 +84,8 @@ class WorkerGroup:
             joined=self.ranks.joined() if state == "done" and self._launching.has_roll_call else None,
         )
         alive = [rank for rank in ranks if rank.alive] or [worker for worker in self.workers if worker.alive]
-        return WorkersStatus(report, bool(self.workers), tuple(rank.rank for rank in alive))
+        is_command_alone = bool(self.ranks.adopted) and not any(rank.alive for rank in self.ranks.adopted)
+        return WorkersStatus(report, bool(self.workers), tuple(rank.rank for rank in alive), is_command_alone)
 
     @property
     def state(self) -> Literal["running", "done", "stopped"]:

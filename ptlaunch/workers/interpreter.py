@@ -41,6 +41,7 @@ class Interpreter:
         self.ancestors = machine.ancestors_of(pid)
         self.parent = next(filter(machine.is_python, self.ancestors), None)
         """The nearest Python process above it, within the job."""
+        self.log_file = machine.log_file(f"/proc/{pid}/fd/2")
         self.is_child = hello.is_child
         self._stack_file = hello.stack_file
         self._connection = connection

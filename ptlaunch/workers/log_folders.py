@@ -28,6 +28,12 @@ class LogFolders:
         if wanted != own and (os.path.islink(wanted) or not os.path.exists(wanted)):
             self._move = own, wanted
 
+    def lasting_path(self, path: str) -> str:
+        """Where a file of this attempt's will be once the folders are gathered."""
+        if self._move and path.startswith(os.path.join(self._move[0], "")):
+            return self._move[1] + path.removeprefix(self._move[0])
+        return path
+
     def gather(self) -> None:
         """Moves the attempt's folder to its link's place, once its torchrun has ended."""
         if not self._move:

@@ -23,6 +23,7 @@ from ptlaunch.workers.machine import Machine
 _MOST_CRASH_BYTES = 2**18
 _SILENT = 3.0
 _LEAST_SAMPLES = 6
+_LONGEST_STEP = 15.0
 _SLOWEST_DISK = 2.0
 
 
@@ -84,6 +85,10 @@ class Rank(ABC):
         return self._speaker.pid if self._speaker else None
 
     @property
+    def has_torch(self) -> bool:
+        return self.probe is not None and self.probe.has_torch
+
+    @property
     def is_wrapped(self) -> bool:
         return self.python_pid not in (None, self.pid)
 
@@ -104,11 +109,13 @@ class Rank(ABC):
     def sample(self) -> Sample:
         return self.progress.sample
 
-    @property
-    def pace(self) -> Pace | None:
-        if not self.alive or len(self.lately) < _LEAST_SAMPLES:
+    def pace(self, patience: float) -> Pace | None:
+        """After standing still for `patience`, it has no rate, and only the samples since it last moved count."""
+        stands_still = self.still >= min(patience, _LONGEST_STEP)
+        seen = [one for one in self.lately if not stands_still or one.time >= self.moved_at]
+        if not self.alive or len(seen) < _LEAST_SAMPLES:
             return None
-        return stack_samples.pace(self.lately, self.own_gpu_share if self.sample.uses_nccl else 0.0)
+        return stack_samples.pace(seen, self.own_gpu_share if self.sample.uses_nccl else 0.0, stands_still)
 
     @property
     def moved_at(self) -> float:
@@ -206,6 +213,7 @@ class Rank(ABC):
             sample=replace(self.sample, inits=inits, doing="exit" if has_ended_well else self.sample.doing),
             stillness=replace(self.progress.stillness, unanswered=self._ended_in_silence),
             has_an_unknown_end=self.has_an_unknown_end,
+            log_file=(self._speaker.log_file if self._speaker else None) or self._base.log_file,
         )
 
     def with_idle_time(self, view: RankView) -> RankView:

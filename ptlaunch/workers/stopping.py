@@ -10,7 +10,7 @@ from ptlaunch.diagnosis.failure import deaths, kills
 from ptlaunch.diagnosis.failure.kills import Reason
 from ptlaunch.host import usage
 from ptlaunch.model import exits
-from ptlaunch.model.events import RankKilled, RankLingers
+from ptlaunch.model.events import CommandKilled, RankKilled, RankLingers
 from ptlaunch.probe import readings as questions
 from ptlaunch.supervisor.nonblocking import in_thread
 from ptlaunch.workers.adopted.stop import AdoptedStop
@@ -153,6 +153,11 @@ class Stopping:
 
     def _kill(self, rank: Rank, reason: Reason) -> None:
         why = kills.explain(reason, self.order, self._timeout)
+        adopted = self._ranks.adopted
+        if isinstance(rank, Worker) and adopted and not any(one.alive for one in adopted):
+            self._services.events.emit(CommandKilled(why))  # it is no rank, and has no save to lose
+            rank.kill()
+            return
         self._services.events.emit(RankKilled(rank.rank, why))
         if isinstance(rank, Worker) and rank.has_raised_itself and not rank.is_known_to_be_doomed:
             rank.is_known_to_be_doomed = True

@@ -39,6 +39,9 @@ class Worker(Rank):
             store_addr=env["MASTER_ADDR"],
             store_port=int(env["MASTER_PORT"]),
             stands_for_its_node=is_once_per_node,
+            log_file=machine.log_file(f"/proc/self/fd/{stand_in.launch.streams[2]}")
+            if stand_in.launch.streams[2:]
+            else None,
         )
         super().__init__(base, env[RUN_DIR_VARIABLE], machine)
         self.stand_in = stand_in

@@ -16,6 +16,7 @@ from ptlaunch.report.console import render
 from ptlaunch.supervisor.children import Launch
 from ptlaunch.workers.failures import Failures
 from ptlaunch.workers.interpreter import Interpreter
+from ptlaunch.workers.log_folders import LogFolders
 from ptlaunch.workers.machine import Machine
 from ptlaunch.workers.probes import Probes
 from ptlaunch.workers.ranks_here import RanksHere
@@ -43,14 +44,16 @@ class Node:
         self._pids = itertools.count(_NO_SUCH_PROCESS)
         self._above, self._pythons, self._ends, self._worker_of = {}, set(), {}, {}
         is_python = self._pythons.__contains__
-        self.machine = Machine(lambda: self.now, self._above.get, is_python, self._ends.get, lambda: self.memory)
+        self.machine = Machine(
+            lambda: self.now, self._above.get, is_python, self._ends.get, lambda _: None, lambda: self.memory
+        )
         events = Events("host", self._keep_warning)
         services = SimpleNamespace(
             plan=self.plan, events=events, machine=self.machine, probes=Probes(), spawner=SimpleNamespace(is_warm=False)
         )
         assignment = Assignment(0, node_rank, nnodes, "127.0.0.1", PORT, "run")
         self.ranks = RanksHere(services, assignment, self.workers, lambda _: None, lambda: None, lambda _: None)
-        self.failures = Failures(self.plan, events, self.ranks.contradictions, self.machine)
+        self.failures = Failures(self.plan, events, self.ranks.contradictions, self.machine, LogFolders())
         self.ranks.contradictions.expected = 1 if self.plan.decision.runs_per_node else nproc
         for local_rank in range(self.ranks.contradictions.expected):
             self._start_worker(node_rank * nproc + local_rank, nnodes * nproc, assignment)

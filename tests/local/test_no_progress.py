@@ -80,7 +80,7 @@ def test_a_thread_keeps_one_rank_from_exiting(start, script):
         (
             "torch.optim.SGD([x], lr=1); time.sleep(2)\n"
             "torch.multiprocessing.get_context('fork').Process(target=time.sleep, args=[600]).start()  # stuck",
-            "popen_fork.py",
+            "waits at its exit for a child process",
         ),
     ],
     ids=["gil", "future", "child-at-exit"],
@@ -161,8 +161,42 @@ def test_a_busy_gpu_is_work(start, script, nvml, load, exit_code):
     assert job.wait() == exit_code, repr(job)
 
 
-def test_nothing_is_said_before_training_begins(start, script):
-    start("ptlaunch", *QUICK, script(FOR_A_WHILE + "time.sleep(0.1)", TORCH)).succeeds()
+@pytest.mark.quick
+def test_a_hang_before_any_process_group(start, script):
+    path = script(LOCK, TORCH)
+    start("ptlaunch", *QUICK, path).fails(203, "no-progress", line_of(path, "# stuck"))
+
+
+def test_a_stale_build_lock(start, script):
+    """Later versions of torch take a lock that dies with its owner, so this waits on the baton itself."""
+    body = """
+        from torch.utils.file_baton import FileBaton
+        touch("lock"); FileBaton("lock").wait()  # stuck
+    """
+    path = script(body, TORCH)
+    start("ptlaunch", *QUICK, path).fails(203, "no-progress", line_of(path, "# stuck"))
+
+
+def test_a_download_before_any_process_group_is_no_hang(start, script, slow_server):
+    start(
+        "ptlaunch", *QUICK, script(slow_server + FOR_A_WHILE + "server.send(b'?'); server.recv(1024)", TORCH)
+    ).succeeds()
+
+
+def test_a_prompt_is_no_hang(start, script):
+    body = """
+        import threading
+        threading.Timer(7, say, ["patient"]).start()
+        input("overwrite? ")
+    """
+    job = start("ptlaunch", *QUICK, script(body, TORCH), stdin=subprocess.PIPE)
+    job.says("patient")
+    job.popen.communicate(b"yes\n")
+    job.succeeds()
+
+
+def test_a_program_without_torch_may_stand_idle(start, script):
+    start("ptlaunch", *QUICK, script(FOR_A_WHILE + "time.sleep(0.1)", scripts.PLAIN)).succeeds()
 
 
 @pytest.mark.parametrize("others", ["dist.barrier()", "wait_for('continued')"], ids=["in-a-collective", "idle"])

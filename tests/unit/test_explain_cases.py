@@ -11,6 +11,7 @@ from tests.lab.processes import ROOT
 FOLDER = ROOT / "tests/fixtures/logs"
 CASES = {case["name"]: case for case in json.loads((FOLDER / "index.json").read_text())}
 WRAPPED_ALREADY = {"ib-completion-error", "gpu-hardware", "loader-worker-killed", "disk-full", "shm-full"}
+OF_TWO_RUNS = {"two-runs-appended", "appended-rerun-no-banner"}
 STAMP = "2026-01-02T03:04:05.123456789Z"
 BAR = " 45%|####5     | 45/100 [00:04<00:05]"
 
@@ -52,9 +53,16 @@ def test_a_case(name, capsys):
     check(CASES[name], FOLDER / CASES[name]["files"][0], capsys)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_the_same_lines_twice_give_the_same_answer(name, tmp_path, capsys):
+    (tmp_path / name).write_text(text_of(name) * 2)
+    check(CASES[name], tmp_path / name, capsys)
+
+
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_wrappers_change_no_answer(wrapper, tmp_path, capsys):
-    for name in sorted(CASES.keys() - WRAPPED_ALREADY):
+    need_line_numbers = {"appended-rerun-no-banner", "timeout-after-stop"} if wrapper == "carriage-returns" else set()
+    for name in sorted(CASES.keys() - WRAPPED_ALREADY - need_line_numbers):
         (tmp_path / name).write_text("".join(map(WRAPPERS[wrapper], text_of(name).splitlines())))
         check(CASES[name], tmp_path / name, capsys)
 
@@ -62,6 +70,6 @@ def test_wrappers_change_no_answer(wrapper, tmp_path, capsys):
 @pytest.mark.parametrize("earlier", sorted(CASES.keys() - WRAPPED_ALREADY))
 def test_the_last_of_two_runs_counts(earlier, tmp_path, capsys):
     banner = "Setting OMP_NUM_THREADS environment variable for each process to be 1 in default\n"
-    for name in sorted(CASES.keys() - WRAPPED_ALREADY - {"two-runs-appended"}):
+    for name in sorted(CASES.keys() - WRAPPED_ALREADY - OF_TWO_RUNS):
         (tmp_path / name).write_text(text_of(earlier) + banner + text_of(name))
         check(CASES[name], tmp_path / name, capsys)

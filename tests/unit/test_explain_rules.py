@@ -323,7 +323,7 @@ NO_SPACE = "OSError: [Errno 28] No space left on device"
             [raised(NCCL_ERROR + IB_ERROR, 0) + failed(1, 0), stopped("09:59:00")],
             "terminated",
             None,
-            "torchrun in b",
+            "the launcher in b",
         ),
     }
 )
@@ -371,6 +371,50 @@ def test_nodes_logs_joined_end_to_end_are_one_run():
 )
 def test_a_job_that_survived_shows_no_failure(case):
     assert conclude(case) == (None, [])
+
+
+XID = "oak kernel: NVRM: Xid (PCI:0000:3b:00): {}, pid=7, name=python\n"
+LAUNCH_FAILED = "RuntimeError: CUDA error: unspecified launch failure"
+
+
+def test_an_xid_outranks_the_cuda_error_that_it_caused():
+    check(XID.format(79) + raised(LAUNCH_FAILED, 2) + failed(1, 2), "gpu-fault", 2, "Xid")
+
+
+@cases(
+    {
+        "the script's own Xid": XID.format(13) + raised(LAUNCH_FAILED, 2) + failed(1, 2),
+        "an error that no GPU causes": XID.format(79) + raised("KeyError: 'label'", 2) + failed(1, 2),
+    }
+)
+def test_an_xid_that_is_not_the_cause(case):
+    assert conclude(case)[0].code != "gpu-fault"
+
+
+def test_a_logs_prefix_gives_the_host():
+    text = "".join(f"elm-02: {line}" for line in raised("KeyError: 'label'", 9).splitlines(keepends=True))
+    cause, _ = conclude(text)
+    assert (cause.rank, cause.host) == (9, "elm-02")
+
+
+def test_deepspeeds_launcher_was_signalled():
+    said = "[2026-03-01 10:00:00,902] [INFO] [launch.py:328:sigkill_handler] Main process received SIGINT, exiting\n"
+    check(STEPS + said, "terminated", None, "SIGINT")
+
+
+@cases(
+    {
+        "a helper was terminated": STEPS + "Terminated\n" + STEPS.replace("step ", "step 1"),
+        "a helper was terminated at the end": FINISHED + "run.sh: line 9: 12 Terminated  tensorboard\n",
+        "a helper hung up": "Hangup\n" + FINISHED,
+        "first lines that every rank prints": "reading moth.yaml\n" * 4 + FINISHED,
+        "a usage that was asked for": "usage: moth [-h] [--save_to PATH]\n" + FINISHED,
+        "an old Xid": XID.format(79) + FINISHED,
+        "a thread's error after the end": STEPS + "End training\n" + caught("OSError: handle is closed"),
+    }
+)
+def test_the_healthy_twins_of_stops_and_new_runs(case):
+    assert conclude(case)[0] is None
 
 
 def test_a_symptom_alone_is_no_cause_and_shows_nccls_reason():

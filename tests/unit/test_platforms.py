@@ -48,6 +48,12 @@ def resolved(*args, **keywords):
     return documents.plan_values(plan)[0]
 
 
+@pytest.mark.parametrize(("host", "warns"), [("localhost", True), ("127.0.1.1", True), ("n3", False)])
+def test_a_loopback_endpoint_in_a_job_of_several_hosts(host, warns):
+    plan = make_plan(STEP, options={"rdzv_backend": "c10d", "rdzv_endpoint": f"{host}:15213"})
+    assert any("each node waits for itself" in warning.message for warning in plan.warnings) == warns
+
+
 def refusal(*args, **keywords):
     with pytest.raises(LaunchError) as caught:
         resolved(*args, **keywords)

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass, replace
 
 from ptlaunch.diagnosis import signatures
-from ptlaunch.diagnosis.failure import reasons
+from ptlaunch.diagnosis.failure import exception_text, reasons
 from ptlaunch.diagnosis.failure.stderr_tail import StderrTail
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
@@ -51,6 +51,8 @@ def explain(death: Death) -> Failure:
 
 
 def _failure(death: Death, finding: Finding, weight: Weight, exit_code: int) -> Failure:
+    if death.view.log_file and death.view.log not in finding.hint:
+        finding = finding.adding(f"its output is in {death.view.log}")
     return reasons.failure(finding, weight, exit_code, death.words, death.raised)
 
 
@@ -171,7 +173,7 @@ def _at(frames: tuple[Frame, ...]) -> tuple[str, ...]:
 
 
 def _exit(view: RankView, code: int) -> Finding:
-    message, hint = f"{view.label} exited with code {code}", f"what it printed last is in the log of {view.host}"
+    message, hint = f"{view.label} exited with code {code}", f"what it printed last is in {view.log}"
     return Finding("worker-exit", message, hint)
 
 
@@ -198,9 +200,10 @@ def _failed_elsewhere(raised: Raised, rank: int, signature: signatures.Signature
 
 def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
     view, summary = death.view, raised.summary
-    evidence = list(_at(raised.frames))
-    if raised.last_line and "Traceback" in raised.message:  # a DataLoader worker's error ends with the original
-        evidence.append(raised.last_line)
+    evidence = [*_at(raised.frames), *exception_text.details(raised.first_line, raised.later_lines)]
+    evidence += (f"it holds {member}" for member in raised.members)
+    if raised.origin and raised.origin.summary != summary:
+        evidence.append(f"it began with {raised.origin}")
     texts = (raised.text, *raised.chain)
     signature = next(filter(None, map(signatures.of_exception, texts)), None)
     is_anothers = _failed_elsewhere(raised, view.rank, signature)
@@ -219,7 +222,7 @@ def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
         return reasons.finding(signature, view, summary, *evidence)
     if not (signature or death.status < 0):
         evidence += reasons.printed(death.words, raised)
-    hint = signature.hint if signature else f"the full traceback is in the log of {view.host}"
+    hint = signature.hint if signature else f"the full traceback is in {view.log}"
     if raised.type.endswith("ProcessRaisedException") and view.world_size > 1 and not view.sample.groups:
         hint += "; the script spawns processes, and if they are its workers it needs --per-node"
     finding = Finding("worker-exception", f"{view.label} raised {summary}", hint, tuple(evidence))
@@ -236,7 +239,7 @@ def _signal(death: Death, number: int) -> tuple[Finding, Weight]:
     weight: Weight = "cause" if number in (*_FAULTS, signal.SIGKILL) else "maybe"
     hint = "the signal came from outside ptlaunch; look for what sent it"
     if number in CRASHES:
-        hint = f"native code crashed; what it printed last is in the log of {view.host}"
+        hint = f"native code crashed; what it printed last is in {view.log}"
     message = f"{view.label} was killed by {exits.signal_name(number)}"
     if number == signal.SIGABRT:
         return _abort(death, Finding("worker-signal", message, hint, evidence))

@@ -33,9 +33,8 @@ def read(stack_sample: RawStackSample, groups: Sequence[Group], was_asleep: bool
     elif call or _waits_in_c(stack, stack_sample.callee, groups, was_asleep):
         activity = "waiting"
     counts = tuple(count or 0 for count in stack_sample.counts)
-    return StackSample(
-        now, counts, stack, activity, stack_sample.queued_a_transfer or any(map(_is_of_a_pipeline, stack))
-    )
+    transfers = stack_sample.queued_a_transfer or any(map(_is_of_a_pipeline, stack))
+    return StackSample(now, counts, stack, activity, transfers, is_asleep=was_asleep and not is_in_backward(stack))
 
 
 def _waits_in_c(stack: Sequence[Frame], callee: str | None, groups: Sequence[Group], was_asleep: bool) -> bool:
@@ -80,10 +79,13 @@ def _share(seen: Sequence[StackSample], activity: Activity) -> float:
     return round(sum(one.activity == activity for one in seen) / len(seen), 3)
 
 
-def pace(seen: Sequence[StackSample], own_gpu_share: float) -> Pace:
+def pace(seen: Sequence[StackSample], own_gpu_share: float, stands_still: bool = False) -> Pace:
     """`own_gpu_share` is what an NCCL rank would wait even if it were the last."""
     waiting = max(0.0, _share(seen, "waiting") - own_gpu_share)
-    return Pace(rate(seen), round(waiting, 3), _share(seen, "loading"))
+    if not stands_still:
+        return Pace(rate(seen), round(waiting, 3), _share(seen, "loading"))
+    asleep = sum(one.is_asleep and one.activity == "working" for one in seen) / len(seen)
+    return Pace(None, _share(seen, "waiting"), _share(seen, "loading"), round(asleep, 3))
 
 
 def window(rank: int, groups: Sequence[Group], seen: Sequence[StackSample], memory_bytes: int | None) -> RankWindow:

@@ -80,10 +80,10 @@ def unlike_operations(stall: Stall) -> Finding | None:
     """Members of a group have queued different things as the same collective."""
     for wait in stall.waits:
         camps: dict[str, list[RankView]] = defaultdict(list)
-        for view, operation in zip(wait.waiters, wait.operations, strict=False):
+        for view, operation in zip(wait.waiters, _at_the_first_number(wait.operations), strict=False):
             camps[_what_must_match(operation)].append(view)
         if len(camps) > 1:
-            first = wait.operations[0]
+            first = min(wait.operations, key=lambda operation: operation.number)
             queued = [
                 f"{places.subject(views)} queued {what} as operation {first.number} of process group {first.group}"
                 for what, views in sorted(camps.items(), key=lambda camp: len(camp[1]))
@@ -232,6 +232,16 @@ def _size(operation: Operation) -> str:
     return f"{operation.dtype}[{operation.elements}]"
 
 
+def _at_the_first_number(operations: Sequence[Operation]) -> Sequence[Operation]:
+    """What each rank had queued where the first is stuck. One that has gone on has finished that, so it had a root."""
+    number = min((operation.number for operation in operations), default=0)
+    disputed = {_what_must_match(operation): operation for operation in operations if operation.number == number}
+    with_a_root = [operation for operation in disputed.values() if not operation.needs_every_member]
+    if len(disputed) < 2 or len(with_a_root) != 1:
+        return operations
+    return [operation if operation.number == number else with_a_root[0] for operation in operations]
+
+
 def _what_must_match(operation: Operation) -> str:
     return f"{operation.name} of {_size(operation)}" if operation.name in _SAME_SIZE_EVERYWHERE else operation.name
 
@@ -248,7 +258,7 @@ def _disagreement(stall: Stall, camps: list[list[RankView]], queued: list[str]) 
     if strength(majority) == strength(minorities[0]):
         headline = places.headline(stall.ranks, len(majority) + len(odd), stall.waited, "collectives that do not match")
         return Finding(_CODE, headline, SAME_CALLS_HINT, evidence)
-    next_up = waits.oldest(majority[0])
+    next_up = min(filter(None, map(waits.oldest, majority)), key=lambda operation: operation.number, default=None)
     call = next_up.name if next_up else majority[0].sample.operation
     headline = places.headline(stall.ranks, len(majority), stall.waited, call or "a collective")
     message = f"{headline} for {phrases.numbered('rank', (view.rank for view in odd))}"

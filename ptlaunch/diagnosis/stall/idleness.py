@@ -38,7 +38,7 @@ def idle_seconds(view: RankView) -> float:
     stillness = view.stillness
     if stillness.unanswered and not view.condition:  # it may be moving unseen
         return 0.0
-    if stillness.wakes_soon:
+    if stillness.wakes_soon or view.sample.busy_with == "at a prompt":
         return 0.0
     if view.sample.doing == "gpu-wait" and view.sample.uses_nccl and not waits.has_stayed(view):  # its waits do end
         return 0.0
@@ -69,6 +69,8 @@ def _hint(suspects: Sequence[RankView], alive: Sequence[RankView]) -> str:
         return "suspect the network or a GPU, or ranks that do not make the same collective calls"
     if any(view.sample.in_loader for view in suspects):
         return f"look at that line, and at the storage behind it; {_IF_MEANT}"
+    if any(view.sample.busy_with == "building an extension" for view in suspects):
+        return "a job that was killed may have left a file named `lock` in the build folder; remove it"
     if any(view.sample.doing == "exit" for view in suspects):
         return "end threads and child processes before the script ends, or make them daemons, and empty their queues"
     return f"look there for a lock, or a call with no time limit; {_IF_MEANT}"

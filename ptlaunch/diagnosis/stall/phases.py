@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptlaunch.model.ranks import LOADER_WORKER, Doing, Frame, Phase, Sample, Thread, users_frame
+from ptlaunch.model.ranks import LOADER_WORKER, Doing, Frame, Phase, Sample, Task, Thread, users_frame
 from ptlaunch.model.readings import Look
 
 C10D = "torch/distributed/distributed_c10d.py"
@@ -23,6 +23,19 @@ _PROMPTS = (
     ("/IPython/terminal/", "interact"),
     ("/pydevd.py", "do_wait_suspend"),  # VS Code and PyCharm
     ("/code.py", "interact"),
+)
+_TASKS: tuple[tuple[str, str, Task], ...] = (
+    ("torch/_dynamo/convert_frame.py", "", "compiling"),
+    ("torch/_inductor/compile_fx.py", "", "compiling"),
+    ("torch/_inductor/async_compile.py", "", "compiling"),
+    ("/triton/compiler/", "", "compiling"),
+    ("torch/utils/cpp_extension.py", "", "building an extension"),
+    ("torch/serialization.py", "save", "saving"),
+    ("torch/distributed/checkpoint/state_dict_saver.py", "", "saving"),
+    ("/safetensors/", "save", "saving"),
+    ("/transformers/", "save_", "saving"),
+    ("/multiprocessing/util.py", "_exit_function", "awaiting a child"),
+    ("/getpass.py", "", "at a prompt"),
 )
 
 
@@ -49,6 +62,7 @@ def sample(look: Look, initialised: bool, main_sleeps: bool) -> Sample:
         unfinished=unfinished,
         doing=_doing(look, main_sleeps),
         peer=look.peer,
+        busy_with=_task(look),
         trains=initialised or look.has_begun or in_loader,
         replays_graphs=look.captured_a_graph,
     )
@@ -57,7 +71,8 @@ def sample(look: Look, initialised: bool, main_sleeps: bool) -> Sample:
 def with_new_stack(last: Sample, stack: Sequence[Frame]) -> Sample:
     """For a rank of which nothing else can be read any more."""
     in_loader = is_loading(stack)
-    return replace(last, where=users_frame(tuple(stack)), in_loader=in_loader, trains=last.trains or in_loader)
+    where, trains = users_frame(tuple(stack)), last.trains or in_loader
+    return replace(last, where=where, in_loader=in_loader, trains=trains, busy_with=_task_in(stack))
 
 
 def is_loading(stack: Sequence[Frame]) -> bool:
@@ -84,12 +99,28 @@ def at_a_prompt(stacks: Sequence[Sequence[Frame]]) -> bool:
     return any(_is_inside(stack, path, function) for stack in stacks for path, function in _PROMPTS)
 
 
+def _task(look: Look) -> Task | None:
+    if look.may_read_a_prompt:
+        return "at a prompt"
+    return _task_in(look.stack)
+
+
+def _task_in(stack: Sequence[Frame]) -> Task | None:
+    return next((task for path, function, task in _TASKS if _is_inside(stack, path, function)), None)
+
+
+def checkpoint_thread(threads: Sequence[Thread]) -> str | None:
+    """The name of a thread, other than the main one, that is in a collective of torch.distributed.checkpoint."""
+    saving = (thread for thread in threads[1:] if _is_inside(thread.frames, "torch/distributed/checkpoint/"))
+    return next((thread.name for thread in saving if distributed_call(thread.frames)), None)
+
+
 def _doing(look: Look, main_sleeps: bool) -> Doing:
     if at_a_prompt([look.stack, *(thread.frames for thread in look.threads)]):
         return "debugger"
     if _is_inside(look.stack, C10D, "destroy_process_group"):
         return "destroy"
-    if _is_inside(look.stack, "/threading.py", "_shutdown"):  # Python waits there for threads that are not daemons
+    if _is_inside(look.stack, "/threading.py", "_shutdown") or _task(look) == "awaiting a child":  # or for its threads
         return "exit"
     if distributed_call(look.stack):
         return "call"

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ptlaunch.model import phrases
-from ptlaunch.model.ranks import LOADER_WORKER, WAITING_PHASES, RankView
+from ptlaunch.model.ranks import LOADER_WORKER, WAITING_PHASES, Condition, RankView
 
 _MOST_PLACES = 5
+_TASKS = {"compiling": "compiling (torch.compile)", "saving": "saving a checkpoint", "at a prompt": "reading a prompt"}
 
 
 def doing(view: RankView) -> str:
@@ -21,12 +22,16 @@ def doing(view: RankView) -> str:
     at = f" at {sample.where}" if sample.where else ""
     if view.is_from_a_dump and not sample.unfinished:
         return "has no unfinished operation" + (f"; the last was queued{at}" if at else "")
+    if sample.busy_with == "awaiting a child" and view.condition in (None, Condition.EXITING):
+        return "has finished its script, and waits at its exit for a child process"
     if view.condition:
         return f"is {view.condition.value}{_last_seen(view)}"
     if view.stillness.unanswered:
         return f"does not answer{_last_seen(view)}" if at else "runs no Python that the probe can see"
     if sample.in_loader:
         return f"is in the data loader{at}{_held_up_by(view)}"
+    if sample.busy_with and view.phase not in WAITING_PHASES:
+        return f"is {_TASKS.get(sample.busy_with, sample.busy_with)}{at}"
     if sample.held_up_by and sample.doing == "exit":
         return f"cannot exit{_held_up_by(view)}"
     if sample.unfinished and sample.unfinished[0].nccl and sample.doing != "call":

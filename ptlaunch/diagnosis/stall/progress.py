@@ -126,7 +126,10 @@ class Progress:
         if look.unfinished is None and not communicated:  # what a closer look found still holds
             look = replace(look, unfinished=self.sample.unfinished)
             if is_at_same_place:
-                look = replace(look, callee=self._look.callee, handling=self._look.handling)
+                last = self._look
+                look = replace(
+                    look, callee=last.callee, handling=last.handling, may_read_a_prompt=last.may_read_a_prompt
+                )
         if look.has_run or not is_at_same_place:
             self._placed_at = now
             if self.sample.doing == "gpu-wait":

@@ -15,7 +15,20 @@ def explain(ranks: Sequence[RankView], waited: float | None) -> Finding | None:
     if not ranks:
         return None
     finding = _init_stalled(ranks, waited) or collectives.explain(ranks, waited)
-    return with_exceptions(finding, ranks) if finding else None
+    return with_exceptions(_with_checkpoint_threads(finding, ranks), ranks) if finding else None
+
+
+def _with_checkpoint_threads(finding: Finding, ranks: Sequence[RankView]) -> Finding:
+    """Two threads that share a group can queue their collectives in another order on each rank."""
+    sharing = [view for view in ranks if view.sample.checkpoint_thread and len(view.sample.groups) == 1]
+    if not any(view.sample.doing == "call" for view in sharing):
+        return finding
+    evidence = (
+        f"on {phrases.numbered('rank', (view.rank for view in sharing))}, the checkpoint thread of async_save"
+        f" ({sharing[0].sample.checkpoint_thread}) makes collectives in the same process group"
+    )
+    hint = "give async_save a group of its own: process_group=dist.new_group(backend='gloo')"
+    return replace(finding, evidence=(evidence, *finding.evidence), hint=hint)
 
 
 def with_exceptions(finding: Finding, ranks: Sequence[RankView]) -> Finding:

@@ -1,7 +1,7 @@
 """Finds the cause of a failure in saved logs.
 
 `files` makes lines of bytes, and `lines` takes their wrappers off. A `Log` hands each line to the parsers (`errors`,
-`endings`, `verdicts`, `watchdog`), which keep a bounded number of records. `runs` chooses the records of the last run,
+`endings`, `verdicts`, `watchdog`, `signs`), which keep a bounded number of records. `runs` chooses the last run's,
 and `rules` names the cause. If none does, `doubts` weighs the log's `complaints`.
 """
 

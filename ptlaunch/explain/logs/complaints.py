@@ -27,6 +27,7 @@ _ROUTINE = re.compile(r"\b(?:INFO|DEBUG)\b|^\[?I\d{0,4} |[a-z]Warning: |^\s|^[{'
 _HARMLESS = re.compile(
     r"^wandb: |\b(?:instead|ignored|ignoring|skipping|retrying|falling back|non-fatal)\b"
     r"|unable to register cu|not a git repository|pip's dependency resolver|address family not supported"
+    r"|failed to shutdown the rendezvous"
     r"|error: +-?\d+\.\d|error:$|\b(?:failed|failure)[:=] ?\d+(?:[\s,]|$)|\b0 failed"
 )
 """What a job gets past, what libraries say at every start, and figures."""

@@ -28,7 +28,15 @@ class Culprit:
 
     @property
     def rank(self) -> int | None:
-        return next((record.rank for record in self._records if record.rank is not None), None)
+        told = next((record.rank for record in self._records if record.rank is not None), None)
+        return int(self.task) if told is None and self.task and self._is_a_task_itself else told
+
+    @property
+    def _is_a_task_itself(self) -> bool:
+        """True if srun or mpirun started the ranks, with no launcher between, so that its label is the rank."""
+        has_a_launcher = self.run.log.has_a_launcher or any(not one.is_of_a_task for one in self.run.failures)
+        has_own_labels = self.local_rank is not None or bool(self.run.log.watchdog.heard)
+        return bool(self.task and self.task.isdecimal()) and not (has_a_launcher or has_own_labels)
 
     @property
     def local_rank(self) -> int | None:
@@ -42,7 +50,7 @@ class Culprit:
     def host(self) -> str | None:
         of_its_task = [failure for failure in self.run.failures if self.task and failure.task == self.task]
         records = (self.failure, self.error, self.sign, *of_its_task)
-        return next((record.host for record in records if record and record.host), None)
+        return next((record.host for record in records if record and record.host), self.run.log.host)
 
     @property
     def line(self) -> int:
@@ -136,7 +144,7 @@ def _is_a_cause(run: Run, error: Error) -> bool:
     if error.is_fatal or not run.has_ended:
         return True
     if not run.failures:  # the job was stopped from outside, so it still ran
-        return error.form is Form.FROM_THE_TOP and not run.stops
+        return error.form is Form.FROM_THE_TOP and not run.launchers_stops
     failures = [failure for failure in run.failures if _may_be_one_process(failure, error)]
     failures = [failure for failure in failures if not failure.is_of_a_task] or failures
     if not failures:
@@ -173,6 +181,8 @@ def _is_a_consequence(run: Run, error: Error) -> bool:
     line = error.at.line
     if _follows_a_stop(Culprit(run, error)):
         return True
+    if error.may_be_a_symptom and not error.code and any(stop.at.steps == error.at.steps for stop in run.stops):
+        return True  # a thread may tell of its lost connection before the main thread tells of the signal
     if _follows_a_time_out(run, error):
         return True
     if "CalledProcessError" in error.text and any(failure.at.line <= line for failure in run.failures):

@@ -31,6 +31,7 @@ def of_run(run: Run) -> Complaint | None:
     errors = [_of_error(error, log.progress) for error in (*run.survived, *run.errors)]
     complaints = [*errors, *log.errors.cut_short, *log.complaints.all]
     standing = [complaint for complaint in complaints if not _was_got_past(complaint, log.progress)]
+    standing = [complaint for complaint in standing if complaint.at.line >= run.began_again_at]
     if standing:
         return min(standing, key=lambda complaint: (not complaint.is_grave, complaint.at.line))
     has_only_begun = not (log.progress.steps or log.progress.finish) and log.progress.remarks < _REMARKS_OF_A_BANNER

@@ -50,7 +50,7 @@ _KILLS_THE_REST = re.compile(r"srun: (?:Terminating|Force Terminated)|Forcefully
 _FORCED = re.compile(r"Unable to shutdown process (\d{1,10}) via")
 _STOP = re.compile(
     r"Received (?:Signals\.)?(\w{1,10}) death signal|SignalException: Process \d+ got signal: (\d\d?)"
-    r"|^ptlaunch: (SIG\w{1,10}): the workers have"
+    r"|^ptlaunch: (SIG\w{1,10}): the workers have|Main process received (SIG\w{1,10}), exiting"  # DeepSpeed
 )
 _SUMMARY_HOST = re.compile(r"  host {6}: (\S{1,253})")
 _SUMMARY_RANK = re.compile(r"rank +: (\d{1,6}) \(local_rank: (\d{1,6})\)")

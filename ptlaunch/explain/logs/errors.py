@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from ptlaunch.diagnosis.failure.exception_text import HEADER
 from ptlaunch.explain.logs import messages, tracebacks
 from ptlaunch.explain.logs.complaints import Complaint
 from ptlaunch.explain.logs.endings import PYTHON_COMMAND
@@ -29,6 +30,7 @@ _WATCHDOGS_PREAMBLE = re.compile(r".{0,200}?watchdog thread terminated with exce
 _RANK_IN_GROUP = re.compile(r"\[PG (?:ID )?0[ (][^\]]{0,60}?Rank (\d{1,6})\]")
 """Only in group 0 is that the global rank."""
 _USAGE = re.compile(r"[\w./-]{1,200}\.py: error: |Error: (?:No such option|Missing (?:option|argument)|Invalid value)")
+_USAGE_BEGINS = re.compile(r"usage: (\S{1,200})")
 _NCCL_WARNING = re.compile(r"(?:\[[\d :-]{19}\] )?([\w.-]{1,100}):\d+:\d+ \[\d+\] \S{1,200} NCCL WARN ")
 _MILD = re.compile(r"\[W\d{0,4} |NCCL INFO")
 _KNOWN_COMPLAINT = re.compile(r"error|fail|warn|assert|stuck|timeout|no space|quota|too old")
@@ -38,6 +40,7 @@ _FIGURE = re.compile(r"\w{1,60}Error: -?\d+\.[\de-]+")
 _ANOTHER_SUBJECT = re.compile(
     r"Exception raised from|terminate called|Traceback \(|\[|[IWEF]\d{4} \d\d:|srun: |slurmstepd|ptlaunch: "
 )
+_MOST_LATER_LINES = 60
 _MOST_STREAMS = 1024
 _MOST_ERRORS = 96
 _MOST_OF_A_KIND = 12
@@ -80,6 +83,8 @@ class Errors:
         self._streams: dict[_Labels, _Stream] = {}
         self._kept: list[Error] = []
         self.has_dropped_symptoms = False
+        self._program: str | None = None
+        """Whose usage was printed last."""
 
     @property
     def all(self) -> list[Error]:
@@ -123,7 +128,7 @@ class Errors:
         return any(parse(line) for parse in parsers)
 
     def _continues_traceback(self, stream: _Stream, line: Line, text: str) -> bool:
-        if not stream.traceback or tracebacks.HEADER in text:
+        if not stream.traceback or HEADER in text:
             return False
         if stream.traceback.take_frame(text):
             return True
@@ -133,7 +138,7 @@ class Errors:
         return text.startswith(("    ", "│", "╰")) and stream.traceback.innermost is not None
 
     def _continues_message(self, stream: _Stream, text: str) -> bool:
-        error, text = stream.error, text.strip()
+        error, line_text, text = stream.error, quote(text), text.strip()
         if not error:
             return False
         if text.startswith(("During handling of the above", "The above exception was the direct")):
@@ -143,11 +148,16 @@ class Errors:
         elif stream.expecting is _Expecting.REASON:
             stream.expecting = _Expecting.ANYTHING
             return _take_reason(error, text)
+        elif _quotes_a_rank(error, text):
+            error.later_lines.append(line_text)
         elif stream.just_raised and error.text.endswith(":") and not _ANOTHER_SUBJECT.match(text):
             stream.just_raised = False
             error.text = quote(f"{error.text} {text}")
             error.signature = error.signature or messages.of_exception(error.text)
         else:
+            if stream.just_raised and len(error.later_lines) < _MOST_LATER_LINES and line_text.startswith(("\t", " ")):
+                error.later_lines.append(line_text)
+                return False  # it may as well be the job going on
             stream.just_raised = False
             return bool(_NCCL_SAYS.match(text))
         return True
@@ -167,7 +177,7 @@ class Errors:
         return True
 
     def _traceback(self, line: Line) -> bool:
-        margin, header, _ = line.text.partition(tracebacks.HEADER)
+        margin, header, _ = line.text.partition(HEADER)
         spawned = _SPAWNED.search(line.text)
         is_ignored = "Exception ignored " in line.text or "--- Logging error ---" in line.text
         if not (header or spawned or is_ignored):
@@ -179,6 +189,9 @@ class Errors:
             stream.spawned_as = int(spawned[1])
         elif is_ignored:
             stream.expecting = _Expecting.IGNORED
+        elif "(RANK " in line.text:  # a further rank's, in a distributed checkpoint's exception
+            stream.expecting = _Expecting.IGNORED
+            stream.traceback = Traceback(margin)
         elif margin.endswith("Original "):  # a DataLoader's worker, or a replica, raised it first
             stream.expecting = _Expecting.NEXT_IN_CHAIN
             stream.traceback = Traceback(margin.removesuffix("Original "))
@@ -255,7 +268,11 @@ class Errors:
         return True
 
     def _usage(self, line: Line) -> bool:
-        if not _USAGE.match(line.text):
+        text = line.text.removeprefix(" ")  # which Open MPI 5 puts after its label
+        if usage := _USAGE_BEGINS.match(text):
+            self._program = usage[1]
+            return True
+        if not (_USAGE.match(line.text) or (self._program and _follows_its_usage(text, self._program))):
             return False
         error = self._error(line, Form.USAGE, line.text)
         error.signature = messages.of_line(line.text)
@@ -305,6 +322,20 @@ class Errors:
             del self._streams[next(iter(self._streams))]
         self._streams[labels] = stream
         return stream
+
+
+def _quotes_a_rank(error: Error, text: str) -> bool:
+    """True for the lines after a distributed checkpoint's exception, up to the end of the first rank's traceback."""
+    if "CheckpointException" not in error.text or len(error.later_lines) >= _MOST_LATER_LINES:
+        return False
+    if not error.later_lines:
+        return HEADER in text and "(RANK " in text
+    return len(error.later_lines) == 1 or error.later_lines[-1].startswith(" ")
+
+
+def _follows_its_usage(text: str, program: str) -> bool:
+    """argparse names the program, and any subcommand, before its complaint."""
+    return text.startswith(program) and ": error: " in text[: len(program) + 60]
 
 
 def _labels(line: Line) -> _Labels:

@@ -20,6 +20,11 @@ _LAUNCHERS = re.compile(
     r"(?: ?\[(?!rank)(?:default|trainer|worker)(?P<local>\d{1,4})\]:)?"  # torchrun --tee
     r"(?:\((?:\S{1,100} )?pid=\d{0,10}(?:, ip=[^\s)]{1,50})?\)(?: |$))?"  # Ray
 )
+_AFTER_A_HOST = re.compile(
+    r"(?:\d{1,3}(?:\.\d{1,3}){3}|localhost|[a-z][a-z0-9.-]{0,60}\d[a-z0-9.-]{0,60}): "
+    r"(?:\[rank\d+\]:|Traceback \(most|\[\d{4}-[\d :,-]{18}\] \[(?:INFO|WARNING)\]|[WE]\d{4} \d\d:)"
+)
+_MOST_HOSTS = 256
 _END_OF_A_BAR = re.compile(r"(\| {0,6}\d{1,12}/\d{1,12} \[\d[^\[\]]{1,500}\]) *(?=\S)")
 """A bar leaves its line open, so the next words of any process land behind it."""
 _RANK = re.compile(r"(?:\[rank\d{1,6}\]:)?\[rank(\d{1,6})\]: ?")
@@ -35,11 +40,14 @@ class Line:
     """The label of srun or mpirun."""
     local_rank: int | None = None
     rank: int | None = None
+    host: str | None = None
+    """By the prefix of pdsh, as under DeepSpeed."""
 
 
 def unwrap(raw_lines: Iterable[str]) -> Iterator[Line]:
     """Blank lines are left out. What follows a carriage return or a bar is a new line, with the same labels."""
     unfinished = _Unfinished()
+    hosts: set[str] = set()
     number = 0
     redrawn: Line | None = None
     for raw in raw_lines:
@@ -49,7 +57,9 @@ def unwrap(raw_lines: Iterable[str]) -> Iterator[Line]:
         if "%|" in text:
             text = _END_OF_A_BAR.sub("\\1\r", text)
         for piece in text.split("\r"):
-            line = _labelled(number, pod, piece, redrawn)
+            host, piece = _without_host(piece, hosts)
+            line = _labelled(number, pod or host, piece, redrawn)
+            line.host = host
             if line.text:
                 yield line
             redrawn = line
@@ -57,6 +67,15 @@ def unwrap(raw_lines: Iterable[str]) -> Iterator[Line]:
             redrawn = None
     for pod, text in unfinished.rest():
         yield _labelled(number, pod, text, None)
+
+
+def _without_host(text: str, hosts: set[str]) -> tuple[str | None, str]:
+    """`word: ` begins many a line, so it is a host's name only once a line of torch's or Python's has followed it."""
+    name, colon, _ = text[:200].partition(":")
+    if not colon or (name not in hosts and not (len(hosts) < _MOST_HOSTS and _AFTER_A_HOST.match(text))):
+        return None, text
+    hosts.add(name)
+    return name, text[len(name) + 1 :].removeprefix(" ")
 
 
 class _Unfinished:

@@ -2,19 +2,20 @@
 
 import re
 
-from ptlaunch.explain.logs import tracebacks
+from ptlaunch.diagnosis.failure.exception_text import HEADER
 from ptlaunch.explain.logs.complaints import Complaint, Complaints
 from ptlaunch.explain.logs.endings import Endings
 from ptlaunch.explain.logs.errors import Errors
 from ptlaunch.explain.logs.lines import Line
 from ptlaunch.explain.logs.moments import Moment, Progress, time_in
+from ptlaunch.explain.logs.signs import Signs
 from ptlaunch.explain.logs.watchdog import Watchdog
 
 _NOTABLE = re.compile(
     r"error|exception|traceback|fail|warn|assert|signal|kill|exit|terminat|interrupt|abort|fault|rank|what\(\)|\*\*\* "
     r"|time {6}:|host {6}:|ptlaunch: |omp_num|world.size|resum|illegal|free\(\)|malloc|munmap|corrupt|space|quota"
     r"|limit|shutdown|file \"|fatal|panic|critical|dump|crash|xid|not found|no such|no module|denied|timed out|memory"
-    r"|is nan|sig[a-z]|^\[?[ef]\d"
+    r"|is nan|usage: |hangup|sig[a-z]|^\[?[ef]\d"
 )
 """A line with none of these is spared the parsers. Most lines have none."""
 _START = re.compile(
@@ -36,6 +37,8 @@ class Log:
         self._most_ranks = most_ranks
         self.attempt: int | None = None
         """The last that ptlaunch announced."""
+        self.host: str | None = None
+        """By the lines' prefix."""
         self._begin_run()
 
     def _begin_run(self) -> None:
@@ -44,6 +47,9 @@ class Log:
         self.endings = Endings(self.progress)
         self.complaints = Complaints(self.progress)
         self.watchdog = Watchdog(self.progress, self._most_ranks)
+        self.signs = Signs(self.progress)
+        self.has_a_launcher = False
+        """One has announced this run."""
         self.unresolved: tuple[str, Moment] | None = None
         """The master's name, and when it last failed to resolve."""
         self.earlier_death: Complaint | None = None
@@ -53,9 +59,11 @@ class Log:
     def take(self, line: Line) -> None:
         if line.rank is not None:
             self.watchdog.hear(line.rank)
+        self.host = line.host or self.host
+        is_notable = bool(_NOTABLE.search(line.text.lower()))
+        self.signs.take(line, is_notable)
         if self.endings.continues(line) or self.errors.continues(line):
             return
-        is_notable = bool(_NOTABLE.search(line.text.lower()))
         if not (is_notable and self._take_notable(line)):
             self.progress.take(line.number, line.text)
         if is_notable and not self.errors.is_ignoring(line):
@@ -73,7 +81,7 @@ class Log:
             return True
         if self.endings.begins(line):
             entry = self.endings.entry(line)
-            if entry and tracebacks.HEADER in line.text:
+            if entry and HEADER in line.text:
                 self.errors.expect_quote(line, entry)
             return True
         self.watchdog.take(line)
@@ -89,6 +97,7 @@ class Log:
             self._begin_run()
             if "ptlaunch: " not in line.text:  # ptlaunch's lines are never late
                 self.earlier_death = earlier_death
+        self.has_a_launcher = True
         if line.task and len(self._started_tasks) < self._most_ranks:
             self._started_tasks.add(line.task)
 

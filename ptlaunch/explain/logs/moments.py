@@ -12,7 +12,7 @@ _RECOVERY = re.compile(r"\b(?:retrying|falling back|continuing|recovered)\b")
 _BAR = re.compile(r"\| {0,6}(\d{1,12})/\d{1,12} \[")
 _FINISH = re.compile(
     r"\b(?:training|job|run|fine-?tuning) (?:is |has |was )?(?:finished|completed?|done|succeeded)\b"
-    r"|\b(?:finished|completed|done) training|(?:finished|completed) successfully|successfully finished"
+    r"|\b(?:finished|completed|done|end|end of) training|(?:finished|completed) successfully|successfully finished"
     r"|train_runtime|`trainer.fit` stopped|^(?:all )?(?:done|finished)[.!]?$"
 )
 _OF_TRAINING = re.compile(r"train|tuning")
@@ -38,6 +38,10 @@ def time_in(text: str) -> int | None:
         return None
     month, day, hour, minute, second = map(int, stamp.groups())
     return (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second
+
+
+def is_a_step(text: str) -> bool:
+    return bool(_STEP.search(text.lower()))
 
 
 class Progress:

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ _MOST_KEPT = 32
 _MAY_FOLLOW_A_DEATH = re.compile(
     r"NCCL [Ee]rror|^(?:EOFError|BrokenPipeError|Connection(?:Reset|Refused)Error)|Connection reset by peer|Broken pipe"
     r"|^nccl\w+Error|Python error: Aborted|without an active exception|DataLoader worker \(pid\(s\)"
-    r"|root cause above|BrokenProcessPool"
+    r"|root cause above|BrokenProcessPool|pickle data was truncated"
 )
 _VIOLENT = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _Record = TypeVar("_Record")
@@ -55,6 +55,8 @@ class Error:
     """NCCL's `Last error:`."""
     first: str = ""
     """The exception with which a chain began."""
+    later_lines: list[str] = field(default_factory=list)
+    """Of its message."""
 
     @property
     def is_symptom(self) -> bool:
@@ -101,11 +103,13 @@ class Exit:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """A launcher was signalled."""
+    """The job was signalled from outside."""
 
     at: Moment
     signal: str
     task: str | None = None
+    is_told_by_a_launcher: bool = True
+    """If not, it is a shell's word or a process's own, which may be about some helper."""
 
 
 class SlurmReason(Enum):

@@ -24,6 +24,7 @@ _ABOUT_OTHERS = (
     "master-unreachable",
 )
 """Verdicts that the log of the node in question, or Slurm, may improve on."""
+_OF_A_GPU = re.compile(r"CUDA|CUBLAS|cuDNN|CUDNN|NCCL|Cuda failure")
 _PYTHON_WARNING = re.compile(r"\.py:\d+: \w{0,60}Warning: ")
 _MONITORED_BARRIER = re.compile(r"Ranks? (\d{1,6}(?:, \d{1,6})*) failed to pass monitoredBarrier")
 
@@ -86,7 +87,28 @@ def _verdicts(job: _Job) -> list[Finding]:
 def _broken_gpu(job: _Job) -> Finding | None:
     """It makes its peers fail in many ways, and they may be quicker to say so."""
     faults = [culprit for culprit in job.with_errors if culprit.error and culprit.error.code == "gpu-fault"]
-    return _best_error(faults)
+    return _xid(job) or _best_error(faults)
+
+
+def _xid(job: _Job) -> Finding | None:
+    """The kernel's word on a GPU outranks the errors of CUDA and NCCL, which it causes. But it may be old."""
+    xid = next((xid for run in job.runs for xid in run.log.signs.xids if xid.at.line >= run.began_again_at), None)
+    errors = [error for run in job.runs for error in run.errors if error.form is not Form.LOGGED]
+    on_a_gpu = [one for one in job.with_errors if one.error and _OF_A_GPU.search(one.error.text)]
+    has_timed_out = any(run.waits for run in job.runs)
+    if not xid or not (on_a_gpu or has_timed_out) or any(_is_unrelated(error) for error in errors):
+        return None
+    culprit = _earliest(on_a_gpu)
+    host = xid.host or (culprit.host if culprit else None)
+    then = [wording.of_error(culprit, culprit.error).message] if culprit and culprit.error else []
+    message = f"a GPU{f' on {host}' if host else ''} is faulty: {xid.meaning}"
+    rank = culprit.rank if culprit and culprit.host in (None, host) else None
+    return Finding("gpu-fault", message, signatures.GPU_HINT, (xid.text, *then), rank=rank, host=host)
+
+
+def _is_unrelated(error: Error) -> bool:
+    is_of_a_gpu = _OF_A_GPU.search(error.text) and error.code != "out-of-memory"
+    return error.is_fatal and not (is_of_a_gpu or error.is_symptom or error.may_be_a_symptom)
 
 
 def _oom_kill(job: _Job) -> Finding | None:
@@ -229,7 +251,11 @@ def _signalled(job: _Job) -> Finding | None:
         "SIGINT": "the job was interrupted from the keyboard",
     }
     other = "read the scheduler's events; if it was only cleaning up after another pod, the cause is in that pod's log"
-    return Finding("terminated", f"torchrun in {run.name} was told to stop by {name}", hints.get(name, other))
+    who = "the launcher" if run.launchers_stops else "the job"
+    if not run.launchers_stops:
+        hints["SIGHUP"] = "its terminal was closed; start it under tmux, setsid or nohup"
+        other = "a user, a scheduler or a time limit sent it; the log does not say which"
+    return Finding("terminated", f"{who} in {run.name} was told to stop by {name}", hints.get(name, other))
 
 
 _RULES = (

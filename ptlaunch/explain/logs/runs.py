@@ -1,5 +1,6 @@
 """Chooses the records that still count: those of the last run, less the errors that the job survived."""
 
+import math
 import signal
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +17,8 @@ _LONGEST_GRACE = 300
 _LONGEST_CONSEQUENCE = 2400
 """Seconds for which other nodes may go on failing because of one failure: gloo's time-out, and then some."""
 _REMARKS_AFTER_A_DEATH = 12
+_REMARKS_AFTER_A_STOP = 60
+_OF_A_WHOLE_PROCESS = (Form.FROM_THE_TOP, Form.USAGE)
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,18 @@ class Run:
     waits: dict[int, Wait]
     positions: dict[int, Position]
     log: Log
+    began_again_at: int
+    """The line at which the run began with no launcher's word, or 0."""
     outlived: int | None
     """The line of the last error or failure after which the log goes on."""
 
     @property
     def has_ended(self) -> bool:
-        return bool(self.failures or self.stops or self.slurm or self.verdicts)
+        return bool(self.failures or self.launchers_stops or self.slurm or self.verdicts)
+
+    @property
+    def launchers_stops(self) -> list[Stop]:
+        return [stop for stop in self.stops if stop.is_told_by_a_launcher]
 
     def has_left_before(self, attempt: int) -> bool:
         """Its node was told to stop or found faulty, and the job went on without it."""
@@ -44,11 +53,18 @@ class Run:
 
 
 def last_run(log: Log) -> Run:
-    start = _end_of_earlier_runs(log)
+    began_again_at = _unannounced_start(log)
+    start = max(_end_of_earlier_runs(log), began_again_at - 1, 0)
     endings = [ending for ending in log.endings.all if ending.at.line > start]
     errors = [error for error in log.errors.all if error.at.line > start]
     survived = [error for error in errors if _was_survived(error, log, endings)]
+    survived += [error for error in errors if error not in survived and not endings and _is_routine(error, survived)]
+    stops = [ending for ending in endings if isinstance(ending, Stop)]
+    stops = stops or [stop for stop in log.signs.stops if stop.at.line > start and _ended_the_job(stop, log)]
+    stopped_at = min((stop.at.line for stop in stops), default=math.inf)
     waits = {rank: wait for rank, wait in log.watchdog.waits.items() if wait.at.line > start}
+    if all(wait.at.line > stopped_at for wait in waits.values()):
+        waits = {}
     if not endings and waits and all(log.progress.has_finished_since(wait.at) for wait in waits.values()):
         waits = {}
     return Run(
@@ -56,14 +72,49 @@ def last_run(log: Log) -> Run:
         errors=[error for error in errors if error not in survived],
         survived=survived,
         failures=[ending for ending in endings if isinstance(ending, Exit)],
-        stops=[ending for ending in endings if isinstance(ending, Stop)],
+        stops=stops,
         slurm=[ending for ending in endings if isinstance(ending, SlurmEnd)],
         verdicts=[ending for ending in endings if isinstance(ending, Verdict)],
         waits=waits,
         positions={rank: position for rank, position in log.watchdog.positions.items() if position.at.line > start},
         log=log,
+        began_again_at=began_again_at,
         outlived=survived[-1].at.line if survived else start or None,
     )
+
+
+def _unannounced_start(log: Log) -> int:
+    """The line at which the log's first lines come again after a death, as when a run is appended to nohup.out.
+
+    A rank that outlasts the one that died may print its buffered first lines only then, but a symptom follows them.
+    """
+    if log.has_a_launcher and not log.endings.all:
+        return 0
+    deaths = [ending.at.line for ending in log.endings.all]
+    if not log.has_a_launcher:
+        deaths += [error.at.line for error in log.errors.all if error.is_fatal or error.form in _OF_A_WHOLE_PROCESS]
+        deaths += [stop.at.line for stop in log.signs.stops]
+    start = 0
+    for beginning in log.signs.beginnings:
+        later = next((error for error in log.errors.all if error.at.line >= beginning.line), None)
+        is_a_victims = later is not None and (later.is_symptom or later.may_be_a_symptom)
+        has_trained = (later.at.steps if later else log.progress.steps) - beginning.steps >= STEPS_OF_A_RUN
+        if any(start < death < beginning.line for death in deaths) and (has_trained or not is_a_victims):
+            start = beginning.line
+    return start
+
+
+def _ended_the_job(stop: Stop, log: Log) -> bool:
+    progress = log.progress
+    has_finished = progress.had_finished_by(stop.at) or progress.has_finished_since(stop.at)
+    has_gone_on = progress.steps - stop.at.steps >= STEPS_OF_A_RUN
+    return not (has_finished or has_gone_on or progress.remarks - stop.at.remarks > _REMARKS_AFTER_A_STOP)
+
+
+def _is_routine(error: Error, survived: list[Error]) -> bool:
+    """True if the script has printed and survived an exception from the same line before."""
+    is_printed = error.form is Form.PRINTED and error.where is not None
+    return is_printed and any(other.form is Form.PRINTED and other.where == error.where for other in survived)
 
 
 def _end_of_earlier_runs(log: Log) -> int:

@@ -3,11 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from ptlaunch.diagnosis.failure.exception_text import FRAME
 from ptlaunch.model.ranks import Frame
 
-HEADER = "Traceback (most recent call last)"
 LONGEST_MARGIN = 200
-_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}), in (\S{1,200})')
 _RICH_FRAME = re.compile(r"│ ([^\s:]{1,500}):(\d{1,9}) in (\S{1,200})")
 _NAMED_AS_ERROR = re.compile(
     r"(?:[A-Za-z_]\w{0,60}\.){0,10}(?:[A-Z_]\w{0,60}(?:Error|Exception|Interrupt)|Exception)(?::|$)"
@@ -16,6 +15,7 @@ _NAMED_AS_CLASS = re.compile(
     r"(?:(?:[a-z_]\w{0,60}\.){1,10}(?:[A-Z]\w{0,60}|\w{0,9}error|timeout)|(?:[A-Z][a-z]{1,20}){2,8})(?:: |:?$)"
 )
 _REPEATED_NAME = re.compile(r"^(\w{1,60}?Error)\1+(?:: ?)+")
+_REPEATED_TEXT = re.compile(r"^(.{8,500}?)\1+$")
 _NOT_FATAL = re.compile(r"[\w.]{0,200}Warning\b")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main")
 _NUMBER = re.compile(r"\d+")
@@ -46,14 +46,14 @@ class Traceback:
         return text[end:]
 
     def take_frame(self, text: str) -> bool:
-        found = _FRAME.search(text) or _RICH_FRAME.match(text)
+        found = FRAME.search(text) or _RICH_FRAME.match(text)
         if not found:
             return False
         frame = Frame(found[1], int(found[2]), found[3])
         if not self.innermost:
             self.starts_at_the_top = frame.function in _ENTRY_POINTS
         self.innermost = frame
-        if frame.is_users:
+        if frame.is_users and not (frame.is_generated and self.innermost_of_users):
             self.innermost_of_users = frame
         return True
 
@@ -75,7 +75,12 @@ def begun_by_frame(text: str) -> Traceback | None:
 
 def with_one_name(text: str) -> str:
     """Python writes an exception's name and its message apart, so ranks that fail together mingle them."""
-    return _REPEATED_NAME.sub(r"\1: ", text)
+    text = _REPEATED_NAME.sub(r"\1: ", text)
+    name, _, message = text.partition(": ")
+    if not name.endswith("Error") or not re.search(rf"\S{re.escape(name)}", message):
+        return text
+    first = next(filter(None, (part.strip(": ") for part in message.split(name))), "")
+    return f"{name}: {_REPEATED_TEXT.sub(lambda found: found[1], first)}"
 
 
 def is_exception(text: str) -> bool:

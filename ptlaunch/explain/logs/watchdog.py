@@ -104,6 +104,8 @@ class Watchdog:
             return
         at = self._mark(line)
         rank = rank_in_group if line.rank is None else line.rank
+        if rank in self.waits and self.waits[rank].number == number and not is_repeated:
+            self.waits[rank].at = at  # the run before this one ended in the same place
         if rank in self.waits or not self._has_room(len(self.waits)):
             return
         elements = int(found["elements"]) if found["elements"] else None

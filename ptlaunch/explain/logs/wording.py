@@ -4,6 +4,7 @@ import signal
 from collections.abc import Sequence
 
 from ptlaunch.diagnosis import signatures
+from ptlaunch.diagnosis.failure import exception_text
 from ptlaunch.explain.logs import messages
 from ptlaunch.explain.logs.culprits import Culprit
 from ptlaunch.explain.logs.records import Error, Form, SlurmEnd
@@ -74,6 +75,7 @@ def _details(culprit: Culprit, error: Error) -> list[str]:
         details.append(culprit.sign.text)
     if error.where:
         details.append(f"at {error.where}")
+    details += exception_text.details(error.text, error.later_lines)
     if error.first and error.first != error.text:
         details.append(f"it began with {error.first}")
     if earlier := _just_before(culprit, error):

@@ -31,7 +31,12 @@ class Attempt:
         outbox: Outbox,
         survey: Callable[[bool, Done], None],
         now: float,
+        wall_clock: Callable[[], float],
     ) -> None:
+        self._wall_clock = wall_clock
+        self._troubled_at: float | None = None
+        """When the first failure, signal or loss came, in seconds since the epoch."""
+        self._still_since: float | None = None
         self.number = number
         self.starts = starts
         self.members = list(starts)
@@ -40,7 +45,7 @@ class Attempt:
         self._outbox = outbox
         self._survey = survey
         self._began = now
-        self.watch = Watch(self.members, settings, judge, outbox, survey, now)
+        self.watch = Watch(self.members, settings, judge, outbox, survey, now, wall_clock)
         self.progress_at = now - settings.node_timeout
         self._resizable = resizable
         self.stop: Stop | None = None
@@ -107,6 +112,7 @@ class Attempt:
         self._halt("growth", why)
 
     def tick(self, now: float) -> None:
+        self._note_the_time(now)
         if self.stop:
             if not self.stop.after_a_failure and self._resizable and self._lost():
                 self.stop = replace(self.stop, after_a_failure=True)
@@ -126,6 +132,19 @@ class Attempt:
         else:
             self.watch.tick(now)
 
+    def _note_the_time(self, now: float) -> None:
+        if self._troubled_at is None and (self._failures or self._leavers or self._lost()):
+            last_heard = min((member.heard for member in self.members if member.lost), default=now)
+            self._troubled_at = self._wall_clock() - (now - last_heard)
+            self._still_since = self.watch.still_since(now)
+
+    def dated(self, outcome: Outcome) -> Outcome:
+        """Adds when the trouble began. A stall that torch's own time-out has ended began when the job stood still."""
+        if not outcome.cause or outcome.cause.began_at:
+            return outcome
+        began_at = self._still_since if outcome.cause.code in _STALLS else self._troubled_at
+        return replace(outcome, cause=replace(outcome.cause, began_at=began_at))
+
     def _has_running_workers(self) -> bool:
         return any(state == "running" and not member.lost for member, state in self._states.items())
 
@@ -136,6 +155,7 @@ class Attempt:
         if not (self.stop or self._succeeded()):
             return None
         ended, outcome = self._how_it_ended()
+        outcome = self.dated(outcome)
         hosts = tuple(member.host for member in self.members)
         return self.starts[self.members[0]].record(hosts, round(now - self._began, 3), ended, outcome), outcome
 

@@ -251,7 +251,9 @@ class Lead:
         for unlike in self._health_checks.unlike_ports(chosen):
             job.warn(unlike)
         self._health_checks.forget()
-        job.begin(Attempt(number, starts, settings, resizable, self._judge, self.outbox, survey, self._now))
+        job.begin(
+            Attempt(number, starts, settings, resizable, self._judge, self.outbox, survey, self._now, self._wall_clock)
+        )
         if settings.pace_window:
             self._pace = PaceWatch(number, chosen, settings, self.outbox, self._profiling)
         eviction_skew = None if resizable else roster.eviction_skew(chosen)
@@ -299,7 +301,7 @@ class Lead:
             self.membership.warn(apart)
         faulty = self._health_checks.faulty_in(attempt)
         if record.ended == "failed":
-            outcome = self._health_checks.revise(outcome, attempt).with_unsaved(attempt.cut_short)
+            outcome = attempt.dated(self._health_checks.revise(outcome, attempt)).with_unsaved(attempt.cut_short)
             ended: Ending = "node-lost" if faulty and self._topology.resizable else "failed"
             record = replace(record, ended=ended, cause=outcome.cause, faulty_gpus=self._health_checks.gpus_of(faulty))
         budget, used = self._settings.max_restarts, self.membership.job_history.restarts

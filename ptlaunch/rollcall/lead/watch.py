@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
@@ -30,7 +31,9 @@ class Watch:
         outbox: Outbox,
         survey: Callable[[bool, Done], None],
         now: float,
+        wall_clock: Callable[[], float],
     ) -> None:
+        self._wall_clock = wall_clock
         self._members = members
         self._settings = settings
         self._judge = judge
@@ -38,6 +41,7 @@ class Watch:
         self._survey = survey
         self._now = self._moved = self._next_survey = now
         self._warned_since = 0.0
+        self._wants_stacks = False
         self._torchs_timeout = math.inf
         self.long_waits = LongWaits()
         self.stall: Finding | None = None
@@ -50,6 +54,13 @@ class Watch:
     @property
     def stuck(self) -> Finding | None:
         return self.mismatch or self.stall
+
+    def still_since(self, now: float) -> float:
+        """When the job last moved, in seconds since the epoch."""
+        return self._wall_clock() - (now - self._moved)
+
+    def _dated(self, finding: Finding) -> Finding:
+        return replace(finding, began_at=self.still_since(self._now))
 
     def heard(self, member: MemberRecord, now: float) -> None:
         self._moved = max(self._moved, now - member.report.still)
@@ -71,7 +82,8 @@ class Watch:
         unexplained = (odd_init and not self.mismatch) or self._overdue(self._settings.stall_report)
         if hung or (unexplained and not self.stall):
             self._next_survey = math.inf
-            self._survey(hung, lambda ranks, silent: self._judge_survey(ranks, silent, has_stacks=hung))
+            with_stacks, self._wants_stacks = hung or self._wants_stacks, False
+            self._survey(with_stacks, lambda ranks, silent: self._judge_survey(ranks, silent, with_stacks))
 
     def _overdue(self, limit: float | None) -> bool:
         return limit is not None and self._now - self._moved >= limit
@@ -94,6 +106,10 @@ class Watch:
             return
         may_end = has_stacks and self._overdue(self._settings.hang_timeout)
         if finding := self.mismatch or self._judge.stall(ranks, self._now - self._moved):
+            if finding.rank is not None and not (has_stacks or self.stall or self.mismatch):
+                self._wants_stacks = True  # they are asked for only now, since they are large
+                self._next_survey = self._now
+                return
             self._stalled(finding, ranks, silent, may_end)
         else:
             self._nobody_waits(ranks, may_end)
@@ -104,7 +120,8 @@ class Watch:
         if may_end:
             self._end(finding, ranks)
         elif not self.stall:
-            self.stall = finding.as_warning()
+            awaited = [view for view in ranks if view.rank == finding.rank]
+            self.stall = self._dated(finding.as_warning().adding(*_stack_lines(awaited)))
             self.no_progress = None
             self._warned_since = self._moved
             timeouts = [group.timeout for view in ranks for group in view.sample.groups if group.timeout]
@@ -125,7 +142,7 @@ class Watch:
             return
         finding = self._judge.no_progress(ranks, settings.stall_report or math.inf)
         if finding and not (self.no_progress or self.stall):
-            self.no_progress = finding.as_warning()
+            self.no_progress = self._dated(finding.as_warning())
             self._warned_since = self._moved
             self._outbox.tell(self._members, Notice(self.no_progress))
         elif self.no_progress and any(_has_worked(view, settings.patience) for view in ranks):
@@ -135,7 +152,7 @@ class Watch:
 
     def _end(self, finding: Finding, ranks: list[RankView]) -> None:
         limit = f"--hang-timeout ({phrases.seconds(self._settings.hang_timeout or 0)}) ended the attempt"
-        self.hang = Outcome(exits.HANG, finding.as_error().adding(f"{limit}; the stacks are above"))
+        self.hang = Outcome(exits.HANG, self._dated(finding).as_error().adding(f"{limit}; the stacks are above"))
         self.failed_before_the_hang = {view.rank for view in ranks if view.phase == "failed"}
         for line in _stack_lines(ranks):
             self._outbox.tell(self._members, Notice(text=line))

@@ -206,7 +206,9 @@ class Member:
         if self.state not in (*_UNDER_THE_LEAD, *_WITHOUT_THE_LEAD) or stop.attempt != self._current.assignment.attempt:
             return
         if self._move(Trigger.STOP):
-            self._emit(events.StopOrdered(stop.why))
+            self._emit(
+                events.StopOrdered(stop.why, has_a_verdict=stop.outcome is not None and stop.outcome.cause is not None)
+            )
         self._current.stop = stop
         self.orders.append(o.StopWorkers(signal.SIGTERM, stop.grace, stop.after_a_failure))
 

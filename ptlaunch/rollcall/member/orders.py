@@ -14,6 +14,8 @@ class WorkersStatus:
     have_started: bool = False
     alive: tuple[int, ...] = ()
     """The ranks that are still running."""
+    is_command_alone: bool = False
+    """The command runs once per node, and the ranks that it started have all ended."""
 
 
 @dataclass(frozen=True)

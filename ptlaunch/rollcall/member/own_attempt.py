@@ -34,10 +34,12 @@ class OwnAttempt:
 
     def awaited(self, is_stopping: bool) -> Wait | None:
         workers = self.workers
+        why = f"; they were stopped because {self.stop.why}" if self.stop and self.stop.why else ""
         if workers.report.state == "done":
             return Wait(Awaited.OTHERS_TO_FINISH)
         if workers.report.state == "stopped" or (workers.have_started and not workers.alive):
-            return Wait(Awaited.OTHERS_TO_STOP) if self.assignment.nnodes > 1 else None
+            return Wait(Awaited.OTHERS_TO_STOP, why) if self.assignment.nnodes > 1 else None
         if not workers.have_started:
             return Wait(Awaited.TORCHRUN)
-        return Wait(Awaited.RANKS_TO_END, ranks=workers.alive) if is_stopping else None
+        what = Awaited.COMMAND_TO_END if workers.is_command_alone else Awaited.RANKS_TO_END
+        return Wait(what, why, ranks=workers.alive) if is_stopping else None

@@ -32,9 +32,16 @@ async def views(group: WorkerGroup | None, detail: Detail, plan: Plan, in_stall:
     if in_stall and not group.failures:
         await group.meter.refresh(workers)
     found = [worker.with_idle_time(view) for worker, view in zip(workers, await inspections, strict=True)]
+    if plan.is_meant_to_train:
+        found = [_as_begun(view) if worker.has_torch else view for worker, view in zip(workers, found, strict=True)]
     if sum(len(thread.frames) for view in found for thread in view.sample.threads) > _MOST_FRAMES:
         found = [_with_main_thread_only(view, _MOST_FRAMES // len(found)) for view in found]
     return await _with_usage(found, workers, plan) if detail == "usage" else tuple(found)
+
+
+def _as_begun(view: RankView) -> RankView:
+    """So that a hang before the first process group counts too."""
+    return replace(view, sample=replace(view.sample, trains=True))
 
 
 async def _inspect(worker: Rank, in_stall: bool, with_stacks: bool) -> RankView:
@@ -88,7 +95,7 @@ def _with_sighting(view: RankView, sighting: Sighting, loaders: list[Thread], wi
     if sighting.result == "gil-held":  # it can no longer be asked whether it has begun
         sample = replace(sample, trains=True)
     held_up_by = phases.busy_loader_worker(loaders) if sample.in_loader else phases.thread_in_the_way(sighting.threads)
-    sample = replace(sample, held_up_by=held_up_by)
+    sample = replace(sample, held_up_by=held_up_by, checkpoint_thread=phases.checkpoint_thread(sighting.threads))
     if with_stacks:
         sample = replace(sample, threads=(*sighting.threads, *dict.fromkeys(loaders)))
     return replace(view, sample=sample)
@@ -110,7 +117,7 @@ async def _with_usage(found: Sequence[RankView], workers: Sequence[Rank], plan: 
     await asyncio.sleep(max(0.0, began + _CPU_WINDOW - clock()))
     result = []
     for view, worker, earlier in zip(found, workers, before, strict=True):
-        view = replace(view, pace=worker.pace)
+        view = replace(view, pace=worker.pace(plan.settings.patience))
         if earlier and (later := processes.usage(view.pid)):
             cpu_share = (later[0] - earlier[0]) / (clock() - began)
             view = replace(view, cpu_percent=round(100 * cpu_share, 1), memory_bytes=later[1])

@@ -49,8 +49,7 @@ class StackSampler:
         else:
             self._takers = [take]
             self._asked_at = now
-            sample = self._progress.sample
-            is_asleep = bool(sample.groups) and not sample.uses_nccl and processes.is_asleep(self._pid)
+            is_asleep = processes.is_asleep(self._pid)
             self.question = self._ask(questions.STACK_SAMPLE | flags)
             if self.question:
                 self.question.add_done_callback(lambda answer: self._answered(answer.result(), is_asleep))
