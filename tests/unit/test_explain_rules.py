@@ -397,6 +397,16 @@ def test_a_logs_prefix_gives_the_host():
     assert (cause.rank, cause.host) == (9, "elm-02")
 
 
+def test_a_scripts_own_word_of_an_interrupt_outranks_its_threads_debris():
+    debris = caught("ConnectionResetError: [Errno 104] Connection reset by peer")
+    check(STEPS + debris + "Keyboard interruption, so training ends early\n", "terminated", None, "SIGINT")
+
+
+def test_two_ranks_words_in_one_line_are_said_once():
+    cause, _ = conclude(raised("SyntaxErrorSyntaxError: : invalid syntaxinvalid syntax"))
+    assert cause.message.endswith("raised SyntaxError: invalid syntax")
+
+
 def test_deepspeeds_launcher_was_signalled():
     said = "[2026-03-01 10:00:00,902] [INFO] [launch.py:328:sigkill_handler] Main process received SIGINT, exiting\n"
     check(STEPS + said, "terminated", None, "SIGINT")

@@ -12,7 +12,10 @@ from ptlaunch.model.hardware import Gpu
 _STOPS = {
     "SIGTERM": re.compile(r"^(?:\S{1,300}: line \d+: +\d+ )?Terminated(?:$| {2})"),
     "SIGHUP": re.compile(r"^(?:\S{1,300}: line \d+: +\d+ )?Hangup(?:$| {2})|\(pid \d+\) is killed by signal: Hangup"),
-    "SIGINT": re.compile(r"^(?:\^C)*KeyboardInterrupt\b|\(pid \d+\) is killed by signal: Interrupt"),
+    "SIGINT": re.compile(
+        r"^(?:\^C)*KeyboardInterrupt\b|\(pid \d+\) is killed by signal: Interrupt"
+        r"|\b[Kk]eyboard [Ii]nterrupt|Detected KeyboardInterrupt"  # a script's word, or Lightning's
+    ),
 }
 _XID = re.compile(
     r"(?:(?P<host>[\w.-]{1,100}) kernel: )?(?:\[[^\]]{1,40}\] )?NVRM: Xid \([^)]{1,40}\): (?P<number>\d{1,4})\b"

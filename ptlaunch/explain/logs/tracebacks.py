@@ -75,9 +75,9 @@ def begun_by_frame(text: str) -> Traceback | None:
 
 def with_one_name(text: str) -> str:
     """Python writes an exception's name and its message apart, so ranks that fail together mingle them."""
-    text = _REPEATED_NAME.sub(r"\1: ", text)
+    text, was_repeated = _REPEATED_NAME.subn(r"\1: ", text)
     name, _, message = text.partition(": ")
-    if not name.endswith("Error") or not re.search(rf"\S{re.escape(name)}", message):
+    if not (was_repeated or (name.endswith("Error") and re.search(rf"\S{re.escape(name)}", message))):
         return text
     first = next(filter(None, (part.strip(": ") for part in message.split(name))), "")
     return f"{name}: {_REPEATED_TEXT.sub(lambda found: found[1], first)}"
