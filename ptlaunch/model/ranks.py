@@ -172,6 +172,7 @@ class Inner:
 
     summary: str
     frames: tuple[Frame, ...] = ()
+    later_lines: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.summary + (f", at {users_frame(self.frames)}" if self.frames else "")

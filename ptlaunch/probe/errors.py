@@ -59,8 +59,9 @@ def _members(error: BaseException) -> list[BaseException]:
 
 
 def _inner(error: BaseException) -> dict[str, Any]:
-    first_line = _text(error).partition("\n")[0][:300]
-    return {"summary": type(error).__name__ + (f": {first_line}" if first_line else ""), "frames": _frames(error)}
+    message = _message(_whole_text(error))
+    summary = type(error).__name__ + (f": {message['first_line'][:300]}" if message["first_line"] else "")
+    return {"summary": summary, "frames": _frames(error), "later_lines": message["later_lines"]}
 
 
 def describe_printed(traceback: str) -> dict[str, Any]:

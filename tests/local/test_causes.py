@@ -173,7 +173,8 @@ def test_the_verdict_goes_to_the_report_and_the_termination_message(start, scrip
     text = (tmp_path / "out/r.json").read_text()
     report = json.loads(text)
     assert report.keys() >= {"schema", "exit_code", "cause", "findings", "attempts"}
-    assert set(report["cause"]) == {"code", "severity", "message", "evidence", "hint", "rank", "node_rank", "host"}
+    places = {"rank", "node_rank", "host", "began_at"}
+    assert set(report["cause"]) == {"code", "severity", "message", "evidence", "hint", *places}
     assert [(a["attempt"], a["ended"], len(a["members"])) for a in report["attempts"]] == [(0, "failed", 1)]
     assert "hunter2" not in text + job.err and [path.name for path in (tmp_path / "out").iterdir()] == ["r.json"]
     assert log.read_text().startswith("error[worker-exception]: rank 0") and log.stat().st_size <= 4096

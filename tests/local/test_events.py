@@ -87,10 +87,17 @@ def test_a_restart_in_the_events_the_report_status_and_the_last_line(start, scri
 
 
 def assert_alike(old, new):
-    """Of times, only the type can be the same."""
+    """Of times and versions, only the type can be the same. Keys may be added."""
     for key, value in old.items():
-        is_a_time = key.endswith("_at") or "seconds" in key or key == "duration"
-        assert type(value) is type(new[key]) if is_a_time else value == new[key], key
+        if key.endswith("_at") or "seconds" in key or key in ("duration", "versions"):
+            assert type(value) is type(new[key]), key
+        elif key == "cause" and value:
+            assert_alike(value, new[key])
+        elif key == "findings":
+            for old_finding, new_finding in zip(value, new[key], strict=True):
+                assert_alike(old_finding, new_finding)
+        else:
+            assert value == new[key], key
 
 
 @pytest.mark.quick

@@ -183,13 +183,19 @@ def test_a_download_before_any_process_group_is_no_hang(start, script, slow_serv
     ).succeeds()
 
 
-def test_a_prompt_is_no_hang(start, script):
+@pytest.mark.parametrize("workers", [1, 2], ids=["alone", "awaited"])
+def test_a_prompt_is_no_hang(start, script, workers):
     body = """
         import threading
-        threading.Timer(7, say, ["patient"]).start()
-        input("overwrite? ")
+        if rank == 0:
+            threading.Timer(12, say, ["patient"]).start()
+            input("overwrite? ")
+        dist.init_process_group("gloo"); dist.destroy_process_group()
     """
-    job = start("ptlaunch", *QUICK, script(body, TORCH), stdin=subprocess.PIPE)
+    limits = ("--stall-report=4", "--hang-timeout=6")
+    job = start(
+        "ptlaunch", "--warm", f"--nproc-per-node={workers}", *limits, script(body, TORCH), stdin=subprocess.PIPE
+    )
     job.says("patient")
     job.popen.communicate(b"yes\n")
     job.succeeds()

@@ -185,11 +185,12 @@ def test_ctrl_c_stops_cleanly_and_a_second_one_at_once(start, script):
     terminal.shows("cleaning")
     assert terminal.job.running
     terminal.type("\x03")
-    terminal.shows("\x1b[1;31merror[terminated]")
+    terminal.shows("ptlaunch: interrupted")
     assert terminal.job.wait() == 130 and "Traceback" not in terminal.screen
 
 
-def test_no_color(start):
-    terminal = Terminal(start, "ptlaunch", "--", "nope", NO_COLOR=1)
+@pytest.mark.parametrize("no_color", [1, None])
+def test_an_error_is_red_unless_no_color_is_set(start, no_color):
+    terminal = Terminal(start, "ptlaunch", "--", "nope", NO_COLOR=no_color)
     terminal.shows("hint")
-    assert "\x1b" not in terminal.screen
+    assert "\x1b" not in terminal.screen if no_color else "\x1b[1;31merror[" in terminal.screen

@@ -36,6 +36,12 @@ REASONS = {
     ),
     "a chain": (PLAIN, CHAIN, "data/shard-17.tar"),
     "a loader's worker": (TORCH, LOADER, "KeyError: 'label'"),
+    "a loader's worker, in a chain": (
+        TORCH,
+        LOADER.replace("    list(", "    try: list(").replace("  # here", "")
+        + "    except KeyError as error: raise RuntimeError('epoch 0 failed') from error  # here\n",
+        "KeyError: 'label'",
+    ),
     "a distributed checkpoint": (TORCH, CHECKPOINT, "Size mismatch"),
     "colours": (PLAIN, r"raise ValueError('\x1b[1mno\x1b[0m such shard')  # here", "no such shard"),
     "spaces of other scripts": (PLAIN, r"raise ValueError('no\u3000shard')  # here", "no\u3000shard"),

@@ -77,7 +77,7 @@ def test_a_spawning_script_that_is_forced_to_run_per_worker_is_pointed_to_per_no
 @pytest.mark.parametrize(
     ("odd", "texts"),
     [
-        ("time.sleep(600)", ["is at {odd}", "has started 1 operations in process group 0, and rank 0 has started 2"]),
+        ("time.sleep(600)", ["is at {odd}", "has started 1 operation in process group 0, and rank 0 has started 2"]),
         ("dist.broadcast(x, 0)", ["is in broadcast at {odd}"]),
         (
             (

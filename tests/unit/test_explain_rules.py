@@ -402,6 +402,11 @@ def test_a_scripts_own_word_of_an_interrupt_outranks_its_threads_debris():
     check(STEPS + debris + "Keyboard interruption, so training ends early\n", "terminated", None, "SIGINT")
 
 
+def test_a_helpers_end_hides_no_later_error():
+    helper = "run.sh: line 3:  4242 Terminated              nvidia-smi dmon\n"
+    check(helper + raised("ValueError: empty shard", 1), "worker-exception", 1, "empty shard")
+
+
 def test_two_ranks_words_in_one_line_are_said_once():
     cause, _ = conclude(raised("SyntaxErrorSyntaxError: : invalid syntaxinvalid syntax"))
     assert cause.message.endswith("raised SyntaxError: invalid syntax")

@@ -201,9 +201,11 @@ def _failed_elsewhere(raised: Raised, rank: int, signature: signatures.Signature
 def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
     view, summary = death.view, raised.summary
     evidence = [*_at(raised.frames), *exception_text.details(raised.first_line, raised.later_lines)]
-    evidence += (f"it holds {member}" for member in raised.members)
+    for member in raised.members:
+        evidence += (f"it holds {member}", *exception_text.details(member.summary, member.later_lines))
     if raised.origin and raised.origin.summary != summary:
         evidence.append(f"it began with {raised.origin}")
+        evidence += exception_text.details(raised.origin.summary, raised.origin.later_lines)
     texts = (raised.text, *raised.chain)
     signature = next(filter(None, map(signatures.of_exception, texts)), None)
     is_anothers = _failed_elsewhere(raised, view.rank, signature)
@@ -220,7 +222,7 @@ def _exception(death: Death, raised: Raised) -> tuple[Finding, Weight]:
         return Finding(code, f"{view.label} raised {summary}", signature.hint, tuple(evidence)), "cause"
     if signature and signature.code:
         return reasons.finding(signature, view, summary, *evidence)
-    if not (signature or death.status < 0):
+    if not (signature or raised.members or death.status < 0):
         evidence += reasons.printed(death.words, raised)
     hint = signature.hint if signature else f"the full traceback is in {view.log}"
     if raised.type.endswith("ProcessRaisedException") and view.world_size > 1 and not view.sample.groups:

@@ -11,6 +11,7 @@ HEADER = "Traceback (most recent call last)"
 FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}), in (\S{1,200})')
 _OF_A_RANK = re.compile(r"\(RANK (\d{1,6})\)")
 _NAMES_AN_ERROR = re.compile(r"\b\w*(?:[Ee]rror|Exception): \S")
+_WRAPPER = re.compile(r": Caught \w+ in (?:DataLoader worker|replica|pin memory thread)")
 _MOST_LINES = 4
 _LONGEST_LINE = 300
 
@@ -23,6 +24,11 @@ def details(first_line: str, later_lines: Sequence[str]) -> list[str]:
         more = [f"and {phrases.counted(len(lines) - _MOST_LINES, 'more line')}"] if lines[_MOST_LINES:] else []
         return [*map(_shown, lines[:_MOST_LINES]), *more]
     return [_shown(line) for line in lines if _NAMES_AN_ERROR.search(line)][:1]
+
+
+def is_a_wrapper(summary: str) -> bool:
+    """True for the line with which torch raises again what a loader's worker, or a replica, has raised."""
+    return bool(_WRAPPER.search(summary))
 
 
 def _inner_exception(lines: Sequence[str]) -> str | None:

@@ -99,6 +99,11 @@ def at_a_prompt(stacks: Sequence[Sequence[Frame]]) -> bool:
     return any(_is_inside(stack, path, function) for stack in stacks for path, function in _PROMPTS)
 
 
+def asks_the_user(look: Look) -> bool:
+    """Only where that is certain. Another read of standard input may wait for a program that has hung."""
+    return look.callee == "input" or _is_inside(look.stack, "/getpass.py")
+
+
 def _task(look: Look) -> Task | None:
     if look.may_read_a_prompt:
         return "at a prompt"

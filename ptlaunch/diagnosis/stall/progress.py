@@ -46,7 +46,7 @@ class Progress:
         elif communicated:
             self.sample = self._moving_sample(reading)
         importing = self.sample.phase == "starting" and reading.modules != self._last.modules
-        at_a_prompt = self.sample.doing == "debugger" and reading.look is not None
+        at_a_prompt = reading.look is not None and (self.sample.doing == "debugger" or phases.asks_the_user(self._look))
         self.has_moved = communicated or importing or _stage(before) != _stage(self.sample)
         if self.has_moved or at_a_prompt:
             self.move(now)

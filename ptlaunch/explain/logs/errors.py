@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from ptlaunch.diagnosis.failure.exception_text import HEADER
+from ptlaunch.diagnosis.failure.exception_text import HEADER, is_a_wrapper
 from ptlaunch.explain.logs import messages, tracebacks
 from ptlaunch.explain.logs.complaints import Complaint
 from ptlaunch.explain.logs.endings import PYTHON_COMMAND
@@ -371,7 +371,8 @@ def _chain(error: Error, later: Error) -> None:
     if later.is_symptom and raised_by_the_script:  # a `finally` block called a collective
         return
     error.signature = messages.most_telling(error.signature, later.signature)
-    error.first = error.first or error.text
+    if not error.first or is_a_wrapper(error.first):
+        error.first = error.text
     error.text = later.text
     if later.where and (later.where.is_users or not error.where):
         error.where = later.where

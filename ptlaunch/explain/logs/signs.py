@@ -9,9 +9,12 @@ from ptlaunch.explain.logs.moments import Moment, Progress, is_a_step
 from ptlaunch.explain.logs.records import Stop, keep, quote
 from ptlaunch.model.hardware import Gpu
 
+_SHELL = r"^(?:\S{1,300}: line \d+: +\d+ )?"
+_OF_THE_JOB = r"(?:$| {2}.{0,500}(?:python|torchrun|deepspeed|accelerate|srun|mpirun|\.py\b|\.sh\b|\$))"
+"""A shell may go on to name the command, and then it must not be a mere helper."""
 _STOPS = {
-    "SIGTERM": re.compile(r"^(?:\S{1,300}: line \d+: +\d+ )?Terminated(?:$| {2})"),
-    "SIGHUP": re.compile(r"^(?:\S{1,300}: line \d+: +\d+ )?Hangup(?:$| {2})|\(pid \d+\) is killed by signal: Hangup"),
+    "SIGTERM": re.compile(rf"{_SHELL}Terminated{_OF_THE_JOB}"),
+    "SIGHUP": re.compile(rf"{_SHELL}Hangup{_OF_THE_JOB}|\(pid \d+\) is killed by signal: Hangup"),
     "SIGINT": re.compile(
         r"^(?:\^C)*KeyboardInterrupt\b|\(pid \d+\) is killed by signal: Interrupt"
         r"|\b[Kk]eyboard [Ii]nterrupt|Detected KeyboardInterrupt"  # a script's word, or Lightning's

@@ -76,7 +76,7 @@ def _details(culprit: Culprit, error: Error) -> list[str]:
     if error.where:
         details.append(f"at {error.where}")
     details += exception_text.details(error.text, error.later_lines)
-    if error.first and error.first != error.text:
+    if error.first and error.first != error.text and not exception_text.is_a_wrapper(error.first):
         details.append(f"it began with {error.first}")
     if earlier := _just_before(culprit, error):
         details.append(f"before it, at line {earlier.at.line} and with no step since: {earlier.first or earlier.text}")
