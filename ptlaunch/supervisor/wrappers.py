@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import psutil
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
+_UNREADABLE = (psutil.Error, OSError)
+"""A launcher that has run out of descriptors cannot read /proc, and must still signal its workers."""
 
 
 def _is_shell(process: psutil.Process) -> bool:
@@ -16,7 +18,7 @@ def _is_shell(process: psutil.Process) -> bool:
 def pythons_under(pid: int) -> list[int]:
     """The interpreters that a shell is waiting for."""
     found = []
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*_UNREADABLE):
         if _is_shell(process := psutil.Process(pid)):
             for child in process.children():
                 is_python = os.path.basename(child.exe()).startswith("python")
@@ -26,7 +28,7 @@ def pythons_under(pid: int) -> list[int]:
 
 def runs_python(pid: int) -> bool:
     """True if this process or one of its descendants is an interpreter."""
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*_UNREADABLE):
         family = [process := psutil.Process(pid), *process.children(recursive=True)]
         return any(os.path.basename(member.exe()).startswith("python") for member in family)
     return False
@@ -36,7 +38,7 @@ def shells_above(pids: Sequence[int], worker: int) -> list[int]:
     """The shells between these processes and the worker, the worker included, innermost first."""
     found = []
     for pid in pids:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_UNREADABLE):
             parents = psutil.Process(pid).parents()
             if worker in (ids := [parent.pid for parent in parents]):
                 found += [parent.pid for parent in parents[: ids.index(worker) + 1] if _is_shell(parent)]
@@ -48,3 +50,5 @@ def has_ended(pid: int) -> bool:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.Error:
         return True
+    except OSError:
+        return False

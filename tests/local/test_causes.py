@@ -50,7 +50,7 @@ def test_causes_are_told_apart(start, script, body, exit_code, code, text):
     ("body", "exit_code", "code", "text"),
     [
         (f"try: raise OSError('CUDA out of memory')\n{PRINTS}; {AS_HYDRA}", 1, "out-of-memory", "GPU memory"),
-        ("try: sys.exit(3)\nexcept SystemExit: pass\nraise SystemExit(4)", 4, "worker-exit", "code 4\n  hint"),
+        ("try: sys.exit(3)\nexcept SystemExit: pass\nraise SystemExit(4)", 4, "worker-exit", "code 4\n  it began at"),
     ],
     ids=["known-message", "exit-was-caught"],
 )

@@ -89,13 +89,13 @@ def test_a_restart_in_the_events_the_report_status_and_the_last_line(start, scri
 def assert_alike(old, new):
     """Of times and versions, only the type can be the same. Keys may be added."""
     for key, value in old.items():
-        if key.endswith("_at") or "seconds" in key or key in ("duration", "versions"):
+        if key.endswith(("_at", "_times")) or "seconds" in key or key in ("duration", "versions"):
             assert type(value) is type(new[key]), key
         elif key == "cause" and value:
             assert_alike(value, new[key])
-        elif key == "findings":
-            for old_finding, new_finding in zip(value, new[key], strict=True):
-                assert_alike(old_finding, new_finding)
+        elif key in ("findings", "stages"):
+            for old_part, new_part in zip(value, new[key], strict=True):
+                assert_alike(old_part, new_part)
         else:
             assert value == new[key], key
 

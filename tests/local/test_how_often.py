@@ -123,7 +123,7 @@ def test_a_script_that_needs_a_rank_and_runs_once_is_told_the_option(start, scri
 
 def test_after_an_order_nothing_is_a_contradiction(start, script):
     script(TRAINS, scripts.GROUP)
-    text = "if [ $MANY ]; then torchrun job.py; else python job.py; fi"
+    text = "if [ $MANY ]; then torchrun many.py; else python job.py; fi"
     job = start("ptlaunch", "--per-node", "--nproc-per-node=2", "--", "sh", "-c", text)
     assert job.succeeds().out == "trains 0 of 1\n"
 

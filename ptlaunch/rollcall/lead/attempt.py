@@ -142,6 +142,8 @@ class Attempt:
         """Adds when the trouble began. A stall that torch's own time-out has ended began when the job stood still."""
         if not outcome.cause or outcome.cause.began_at:
             return outcome
+        if outcome.cause.code == "internal-error":  # its node prints that by itself, and all must print the same
+            return outcome
         began_at = self._still_since if outcome.cause.code in _STALLS else self._troubled_at
         return replace(outcome, cause=replace(outcome.cause, began_at=began_at))
 
