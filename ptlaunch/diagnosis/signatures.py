@@ -10,6 +10,9 @@ SHM_HINT = (
 CUDA_MEMORY_HINT = "shrink the batch or the model, and check with nvidia-smi that no other process holds the GPU"
 HOST_MEMORY_HINT = "raise the memory limit, or use fewer workers or loader workers; this is host memory, not the GPU's"
 PEER_HINT = "the cause is on another rank or in the network: look at the nodes that logged nothing of the kind"
+NCCL_SET_UP_HINT = (
+    "from torch 2.15 the error leaves out NCCL's reason; run with NCCL_DEBUG=WARN, and `ptlaunch explain` the log"
+)
 GPU_HINT = "take that node out of service, and read `nvidia-smi -q` and dmesg there; the GPU needs a reset or repair"
 MEMLOCK_HINT = "lift the limit on locked memory: `ulimit -l unlimited`, docker --ulimit memlock=-1, or IPC_LOCK"
 _LINK_HINT = "if that peer's ranks were alive, check both adapters with ibstat, and the cables and switches between"
@@ -329,7 +332,7 @@ SIGNATURES = (
         r"Failed to initialize NCCL communicator",
         "worker-exception",
         "could not set up NCCL",
-        "from torch 2.15 the error leaves out NCCL's reason; run with NCCL_DEBUG=WARN, and `ptlaunch explain` the log",
+        NCCL_SET_UP_HINT,
         may_be_a_symptom=True,
     ),
     Signature(

@@ -125,7 +125,7 @@ def pipeline():
 
 def main():
     if DEVICE == "cuda":
-        torch.cuda.set_device(RANK)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
     began, said = None, 0
     for _ in pipeline() if CASE.startswith("pipeline") else data_parallel():

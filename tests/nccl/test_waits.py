@@ -60,7 +60,8 @@ def test_the_stuck_stage_of_a_pipeline(launch, script):
 @both_ways
 def test_a_first_collective_that_one_rank_never_makes(launch, script, env):
     body = "if rank == 1: time.sleep(600)\ndist.all_reduce(x); x.sum().item()"
-    launch(*LIMITS, script(body, PRELUDE), **env).fails(203, "collective-stalled", "in all_reduce for rank 1")
+    call = "a collective" if HAS_NCCL2 and env else "all_reduce"  # it is set up already, so the call returns
+    launch(*LIMITS, script(body, PRELUDE), **env).fails(203, "collective-stalled", f"in {call} for rank 1")
 
 
 @pytest.mark.skipif(HAS_NCCL2, reason="its recorder does not show that a GPU has begun an operation")

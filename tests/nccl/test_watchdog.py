@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.scripts import line_of
-from tests.nccl.conftest import JOB, PRELUDE, RECORDER_OFF
+from tests.nccl.conftest import HAS_NCCL2, JOB, PRELUDE, RECORDER_OFF
 
 SHORT_TIME_OUT = {"TIMEOUT": 8, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 250}
 SLOW_ABORT = {"RIG_ABORT_MS": 6000}
@@ -25,7 +25,9 @@ def test_explain_reads_torchs_own_log_and_dumps(start, simulated, tmp_path):
     job = start("torchrun", "--standalone", "--nproc-per-node=3", JOB, "loader", **env)
     assert job.wait() == 1
     of_the_log = start("ptlaunch", "explain", job.err_path).succeeds().out
-    assert "error[collective-stalled]: rank 2 never entered" in of_the_log, job
+    # On ProcessGroupNCCL2 the first abort may end the other waiting rank before it has logged its own time-out.
+    told = ("rank 2 never entered", *["cannot tell which rank"] * HAS_NCCL2)
+    assert "error[collective-stalled]" in of_the_log and any(words in of_the_log for words in told), job
     of_the_dumps = start("ptlaunch", "explain", "dumps").succeeds().out
     has_its_dump = (tmp_path / "dumps/rank_2").exists()
     assert ("in all_reduce for rank 2\n" if has_its_dump else "there is no dump of rank") in of_the_dumps

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ptlaunch.diagnosis import signatures
 from ptlaunch.diagnosis.stall import idleness, mismatches, stalls
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
@@ -62,6 +63,8 @@ def _behind_a_symptom(symptom: Failure, ranks: Sequence[RankView]) -> Outcome | 
     if finding := mismatches.find(waiting):
         return Outcome(exits.CONFIG, finding.adding(*then))
     if finding := stalls.explain(waiting, None):
+        if finding.rank is None and cause.hint == signatures.NCCL_SET_UP_HINT:  # nobody was absent, so it is its own
+            return symptom.outcome
         return Outcome(symptom.outcome.exit_code, finding.adding(*then))
     return None
 

@@ -5,10 +5,17 @@ A hook records each operation before the backend gets it, and no dump makes a CU
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
 from .base import Backend, Recorder
+
+
+def _has_no_watchdog() -> bool:
+    """Then nothing marks an operation as ended, unless the script waits for it."""
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
+    return value.lower() in ("1", "y", "yes", "t", "true")
 
 
 class _Recorder(Recorder):
@@ -29,7 +36,7 @@ class _Recorder(Recorder):
 
     def entries_in_a_stall(self, backends: list[Backend]) -> list[dict[str, Any]]:
         """A group that was destroyed leaves its entries, and a later group may have its name."""
-        entries = self.entries()
+        entries = [] if _has_no_watchdog() else self.entries()
         names = {backend.name for backend in backends}
         latest = {entry["process_group"][0]: entry["pg_id"] for entry in entries}
         in_use = {number for name, number in latest.items() if name in names}
@@ -41,9 +48,9 @@ class Nccl2(Backend):
 
     def facts(self, last_queued: dict[int, int]) -> dict[str, Any]:
         world = sys.modules["torch.distributed.distributed_c10d"]._world
-        has_the_hook = self.group in getattr(world, "pg_flight_recorder_hooks", ())
-        last = (self.count() or 0) if has_the_hook else -1
-        return {"nccl": True, "timeout": self.timeout(), "recorded": has_the_hook, "last_recorded": last}
+        is_recorded = self.group in getattr(world, "pg_flight_recorder_hooks", ()) and not _has_no_watchdog()
+        last = (self.count() or 0) if is_recorded else -1
+        return {"nccl": True, "timeout": self.timeout(), "recorded": is_recorded, "last_recorded": last}
 
 
 class LazyNccl2(Nccl2):
