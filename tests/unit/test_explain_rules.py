@@ -407,6 +407,11 @@ def test_a_helpers_end_hides_no_later_error():
     check(helper + raised("ValueError: empty shard", 1), "worker-exception", 1, "empty shard")
 
 
+def test_a_time_out_that_names_its_group_as_torch_2_14_does():
+    waits = all_timed_out(0, 1).replace("[Rank ", "[PG GUID 0(default_pg) Rank ")
+    check(waits + heard(2, 49) + ABORTED, "collective-stalled", 2, "never entered")
+
+
 def test_two_ranks_words_in_one_line_are_said_once():
     cause, _ = conclude(raised("SyntaxErrorSyntaxError: : invalid syntaxinvalid syntax"))
     assert cause.message.endswith("raised SyntaxError: invalid syntax")

@@ -12,7 +12,7 @@ UNNAMED = "UNNAMED"
 _ONE_STALL = 120
 _IN_SHARES = ("ALLGATHER", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 _TIMEOUT = re.compile(
-    r"\[Rank (?P<rank>\d{1,6})\] Watchdog caught collective operation timeout: WorkNCCL\(SeqNum=(?P<number>\d{1,18}),"
+    r"\bRank (?P<rank>\d{1,6})\] Watchdog caught collective operation timeout: WorkNCCL\(SeqNum=(?P<number>\d{1,18}),"
     r" OpType=(?P<operation>\w{1,40})(?=[,)])"  # a name that is cut short is no other operation
     r"(?:, NumelIn=(?P<elements>\d{1,20}), NumelOut=(?P<gathered>\d{1,20}),)?"
     r"(?:.{0,100}?Timeout\(ms\)=(?P<limit>\d{1,12}))?"
@@ -22,7 +22,7 @@ _TIMEOUT_OF_NCCL2 = re.compile(
     r"(?:Operation timed out after (?P<limit>\d{1,12}) ms|Aborting process on rank \d{1,6} due to timeout)"
 )
 """It names no operation."""
-_GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID )?(?P<group>\w{1,64}) ?(?:\([^)]{0,100}\))? Rank (?P<rank>\d{1,6})\]")
+_GROUP = re.compile(r"\[PG (?:(?:ID \d+ PG )?GUID )?(?P<group>\w{1,64}) ?(?:\([^)]{0,100}\))? Rank (?P<rank>\d{1,6})\]")
 _STATUS = re.compile(r"(?:at work(?: sequence id)?|Timeout at NCCL work): (\d{1,18})")
 _DUMP = re.compile(
     r"Received a (?:global )?(?:dump|timeout) signal.{0,200}?"
