@@ -136,7 +136,8 @@ def _meeting(process: UnmanagedProcess) -> Meeting | None:
 def _check_job(options: dict[str, str], console: Console, as_json: bool) -> int:
     folder = rundir.create(os.environ)
     path, result = os.path.join(folder, "result.json"), {}
-    command = [*bundled.own_python(), "-m", "ptlaunch.doctor.allreduce", path]
+    command = [*bundled.own_python(), "-m", "ptlaunch.doctor.allreduce"]
+    os.environ["ALL_REDUCE_RESULT"] = path  # as an argument, it would make the nodes' commands differ
     with contextlib.suppress(LaunchError):  # the launch says what is wrong
         if merging.merge(options, os.environ).nproc_per_node == "cpu":
             command.append("--cpu")

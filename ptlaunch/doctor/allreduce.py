@@ -1,6 +1,7 @@
-"""The worker of `ptlaunch doctor --job`: `python -m ptlaunch.doctor.allreduce RESULT_FILE [--cpu]`.
+"""The worker of `ptlaunch doctor --job`: `python -m ptlaunch.doctor.allreduce [--cpu]`.
 
-It is the one module that imports torch, and the launcher never imports it.
+It writes to the file that ALL_REDUCE_RESULT names. It is the one module that imports torch, and the launcher never
+imports it.
 """
 
 import json
@@ -116,4 +117,4 @@ def main(result_file: str, may_use_gpus: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], may_use_gpus="--cpu" not in sys.argv[2:])
+    main(os.environ["ALL_REDUCE_RESULT"], may_use_gpus="--cpu" not in sys.argv[1:])

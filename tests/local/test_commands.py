@@ -141,7 +141,7 @@ def test_workers_get_what_torchrun_gives_and_no_leftovers(start, script):
     per_run = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "PTLAUNCH_REPORT")
     for seen, wanted in zip(shown(ours), shown(theirs), strict=True):
         added = {name for name in seen["env"].keys() - wanted["env"].keys() if not name.startswith("_PTLAUNCH")}
-        assert added == {"PYTHONPATH"}
+        assert added - {"TORCH_NCCL_TRACE_BUFFER_SIZE"} == {"PYTHONPATH"}  # the first is for a torch before 2.12
         assert {name for name, value in wanted["env"].items() if seen["env"][name] != value} <= set(per_run)
 
 

@@ -83,6 +83,7 @@ def test_it_is_safe_and_quiet_beside_a_healthy_job(lab, script, touch, launcher)
 def test_doctor_job_checks_a_real_all_reduce(lab):
     for node in lab.job(2, "doctor", "--job"):
         assert "all-reduce of 2 ranks on gloo: the sum is right; latency" in node.succeeds(quietly=False).out
+        assert "command-skew" not in node.warnings
 
 
 def test_doctor_job_names_a_slow_node(lab):
