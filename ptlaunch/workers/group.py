@@ -84,8 +84,9 @@ class WorkerGroup:
             joined=self.ranks.joined() if state == "done" and self._launching.has_roll_call else None,
         )
         alive = [rank for rank in ranks if rank.alive] or [worker for worker in self.workers if worker.alive]
-        is_command_alone = bool(self.ranks.adopted) and not any(rank.alive for rank in self.ranks.adopted)
-        return WorkersStatus(report, bool(self.workers), tuple(rank.rank for rank in alive), is_command_alone)
+        return WorkersStatus(
+            report, bool(self.workers), tuple(rank.rank for rank in alive), self.ranks.is_command_alone
+        )
 
     @property
     def state(self) -> Literal["running", "done", "stopped"]:

@@ -51,6 +51,11 @@ class RanksHere:
     def adopted(self) -> list[AdoptedRank]:
         return self.adoption.ranks if self.adoption else []
 
+    @property
+    def is_command_alone(self) -> bool:
+        """The command runs once per node, and the ranks that it started have all ended."""
+        return bool(self.adopted) and not any(rank.alive for rank in self.adopted)
+
     def all(self) -> Sequence[Rank]:
         """The ranks that the command has started, or else the workers."""
         return sorted(self.adopted, key=lambda rank: rank.rank) or tuple(self._workers)

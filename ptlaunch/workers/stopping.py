@@ -153,15 +153,16 @@ class Stopping:
 
     def _kill(self, rank: Rank, reason: Reason) -> None:
         why = kills.explain(reason, self.order, self._timeout)
-        adopted = self._ranks.adopted
-        if isinstance(rank, Worker) and adopted and not any(one.alive for one in adopted):
-            self._services.events.emit(CommandKilled(why))  # it is no rank, and has no save to lose
-            rank.kill()
-            return
+        if isinstance(rank, Worker) and self._ranks.is_command_alone:
+            self._services.events.emit(CommandKilled(why))
+        else:
+            self._record_kill(rank, reason, why)
+        rank.kill()
+
+    def _record_kill(self, rank: Rank, reason: Reason, why: str) -> None:
         self._services.events.emit(RankKilled(rank.rank, why))
         if isinstance(rank, Worker) and rank.has_raised_itself and not rank.is_known_to_be_doomed:
             rank.is_known_to_be_doomed = True
             self._failures.failed(rank, exits.FAILED, self._ranks.adopted)
         if reason is not Reason.STUCK:
             self._failures.unsaved.append(deaths.killed(rank.view(), why))
-        rank.kill()
