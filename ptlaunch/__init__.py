@@ -1,3 +1,3 @@
 """The entrypoint of a PyTorch training container."""
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"

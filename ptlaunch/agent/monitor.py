@@ -1,11 +1,12 @@
 """Follows the node for those who watch from outside: its stage, its report so far, and its metrics."""
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ptlaunch.host import network
 from ptlaunch.model.events import Events, Found, StageEntered
-from ptlaunch.model.finding import Finding
+from ptlaunch.model.finding import STALLS, Finding
 from ptlaunch.model.plan import Plan
 from ptlaunch.model.timeline import Stage
 from ptlaunch.model.vitals import NodeState, Vitals
@@ -69,6 +70,7 @@ class Monitor:
             self._attempts_begun = max(self._attempts_begun, group.assignment.attempt + 1)
             self._has_had_workers = True
             self._has_trained |= group.has_trained
+            group.watcher.stall_is_reported = not self._journal.findings.troubles.isdisjoint(STALLS)
         stage = self._stage()
         if stage is not self._journal.timeline.stage:
             self._events.emit(StageEntered(stage))
@@ -104,7 +106,8 @@ class Monitor:
     def _restarts_left(self) -> int:
         group = self._group()
         budget = group.assignment.max_restarts if group else self._plan.settings.max_restarts
-        return max(0, budget - self._member.job_history.restarts)
+        counted = self._member.job_history.restarts_counted(self._plan.settings.restart_window, time.time())
+        return max(0, budget - counted)
 
     def _snapshot(self) -> "Snapshot":
         from ptlaunch.diagnosis.catalogue import PAGES, SLOW
@@ -129,4 +132,5 @@ class Monitor:
             restarts_left=self._restarts_left(),
             still=min((rank.still for rank in ranks), default=None),
             paces=tuple((rank.rank, pace) for rank in ranks if (pace := rank.pace(self._plan.settings.patience))),
+            steps=tuple((rank.rank, steps) for rank in ranks if (steps := rank.steps)),
         )

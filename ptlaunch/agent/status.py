@@ -99,4 +99,4 @@ class Status:
         nodes = (own,) if own.node_rank == 0 else (lead, own)
         findings = (member.obstacle.as_warning(),) if member.obstacle else ()
         view = overview.with_ranks(JobView(state, attempt, nodes, findings=findings), ranks)
-        return overview.with_past(view, member.job_history, self._plan.settings.max_restarts)
+        return overview.with_past(view, member.job_history, self._plan.settings)

@@ -32,7 +32,7 @@ class Result:
 def conclude(result: Result, console: Console, journal: Journal, signals: Signals) -> None:
     settings, cause = result.settings, result.outcome.cause
     journal.open(settings)
-    journal.close(result.outcome)
+    journal.close(result.outcome, result.attempts)
     writing = start_thread(_write_files, result, journal)
     if not has_finished(writing, _FOR_FILES):
         destination = settings.report or settings.termination_log

@@ -15,6 +15,7 @@ from ptlaunch.agent.signals import Signals
 from ptlaunch.cli import parsing, planning
 from ptlaunch.cli.ending import FOR_EVENTS, POLL, Result, conclude, flush_log
 from ptlaunch.diagnosis.failure import spawning
+from ptlaunch.diagnosis.training import ledger
 from ptlaunch.host import ancestors
 from ptlaunch.model import exits
 from ptlaunch.model.events import Events, Found
@@ -55,7 +56,7 @@ def main(args: Sequence[str], console: Console) -> int:
 
 
 def launch(options: dict[str, str], argv: list[str], console: Console) -> int:
-    signals, journal = Signals(), Journal(console)
+    signals, journal = Signals(), Journal(console, ledger.of)
     with console.stream.never_blocking():
         result = _launch(options, argv, console, journal, signals)
         if result.settings.exit_codes == "torchrun" and result.outcome.exit_code and not result.leaves_job_running:

@@ -436,6 +436,39 @@ SLOW = _stage(
         "Start with what the finding says has changed. `ptlaunch stacks --sample 10s` shows where the time goes now.",
     ),
 )
+_TRAINING = _stage(
+    "Training",
+    (
+        "not-resumed",
+        "a warning",
+        (
+            "An attempt began at step 0, or where the job had begun, though an earlier one had saved since. Its steps"
+            " are done again, and it may overwrite that checkpoint."
+        ),
+        (
+            "Copy the checkpoint. Have the script load it whenever it exists, with its optimizer's state, and keep it"
+            " on storage that outlives a pod."
+        ),
+    ),
+    (
+        "non-finite",
+        "a warning",
+        (
+            "With --check-numerics: a NaN or an infinity has come into the gradients or the weights. The steps that a"
+            " GradScaler skips do not count."
+        ),
+        "Keep a checkpoint from before that step. Look at its batch, the learning rate and the precision.",
+    ),
+    (
+        "replicas-diverged",
+        "a warning",
+        "With --check-numerics: weights that DDP should keep equal differ between ranks, so each trains its own model.",
+        (
+            "Call `model(x)`, since `model.module(x)` skips the all-reduce. Else look for code that changes weights or"
+            " gradients on one rank, or for learning rates that differ."
+        ),
+    ),
+)
 _HARDWARE = _stage(
     "Hardware",
     (
@@ -488,4 +521,4 @@ _HARDWARE = _stage(
         "The evidence has its last lines. `ptlaunch doctor --health-check COMMAND` runs it by itself.",
     ),
 )
-PAGES = _PLAN | _FORMING | _RUNNING | SLOW | _HARDWARE
+PAGES = _PLAN | _FORMING | _RUNNING | SLOW | _TRAINING | _HARDWARE

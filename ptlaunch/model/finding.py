@@ -10,6 +10,7 @@ from ptlaunch.model import exits, phrases
 _MOST_FRAMES = 4
 NODE_FAULTS = ("gpu-fault", "gpu-driver", "health-check")
 """As a cause, each means that its node is not to be used again."""
+STALLS = ("collective-stalled", "init-stalled", "no-progress")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Finding:
     host: str | None = None
     began_at: float | None = field(default=None, compare=False)
     """When the trouble began, in seconds since the epoch by the lead's clock."""
+    cost: float | None = field(default=None, compare=False)
+    """The share of the job's time that slowness takes while it lasts."""
 
     def as_warning(self) -> "Finding":
         return replace(self, severity="warning")

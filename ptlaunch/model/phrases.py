@@ -59,6 +59,12 @@ def seconds(value: float) -> str:
     return f"{value:.0f} s" if value >= 1 else f"{value:.1f} s"
 
 
+def step_time(value: float) -> str:
+    if value < 0.1:
+        return f"{rate(1000 * value)} ms"
+    return f"{value:.2f} s" if value < 10 else seconds(value)
+
+
 def size(n_bytes: int) -> str:
     return f"{n_bytes / 2**30:.1f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.0f} MiB"
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.phrases import printable
+from ptlaunch.model.training import RankSteps, Training
 
 Phase = Literal["starting", "init_process_group", "running", "collective", "finished", "failed"]
 WAITING_PHASES = ("init_process_group", "collective")
@@ -305,6 +306,7 @@ class RankView:
     stands_for_its_node: bool = False
     """It is a command that has started no ranks yet, and `rank` is its node's."""
     pace: Pace | None = None
+    steps: RankSteps | None = None
     has_an_unknown_end: bool = False
     """Its wrapper has ended well, but its script may not have."""
     log_file: str | None = None
@@ -389,6 +391,8 @@ class AttemptRecord:
     """By UUID. The job does not use them again."""
     started_at: float | None = None
     """Seconds since the epoch, by the lead's clock."""
+    training: Training | None = None
+    cost_a_restart: bool = False
 
 
 @dataclass(frozen=True)

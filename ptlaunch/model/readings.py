@@ -8,7 +8,7 @@ from ptlaunch.model.ranks import Frame, Group, InitCall, Operation, Raised, Thre
 @dataclass(frozen=True)
 class OpenFile:
     name: str
-    """In the run folder."""
+    """In the run folder. A file in memory has none."""
     number: int
     inode: int
 
@@ -54,6 +54,7 @@ class Hello:
     is_loader: bool = False
     given: Given = Given()
     stack_file: OpenFile | None = None
+    step_file: OpenFile | None = None
 
 
 @dataclass(frozen=True)

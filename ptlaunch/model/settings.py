@@ -93,6 +93,15 @@ class Settings:
     max_restarts: int = _value(
         0, values.index, "N", "Job-wide budget for failures. Elastic membership changes are free.", "shared"
     )
+    restart_window: float | None = _value(
+        None, values.duration_or_off, "TIME|off", "A failure leaves that budget after this long. Default: off."
+    )
+    max_repeats: int | None = _value(
+        None,
+        values.count_or_off,
+        "N|off",
+        "End the job after this many like failures with no progress between them. Default: off.",
+    )
     survive_eviction: bool = _switch(
         "After SIGTERM on one node of a fixed-size job, every rank saves, and the others wait for its replacement."
     )
@@ -102,7 +111,10 @@ class Settings:
     node_timeout: float = _value(30.0, values.positive_duration, "TIME", "Silence after which a node counts as lost.")
     shutdown_timeout: float = _value(30.0, values.duration, "TIME", "From SIGTERM to SIGKILL.", "shared")
     stall_report: float | None = _value(
-        60.0, values.duration_or_off, "TIME|off", "No progress for this long is reported, not killed."
+        60.0,
+        values.duration_or_off,
+        "TIME|off",
+        "No progress for this long is reported, not killed. If it is not given, regular steps make that sooner.",
     )
     hang_timeout: float | None = _value(
         None, values.duration_or_off, "TIME|off", "No progress for this long fails the attempt. Default: off."
@@ -114,6 +126,7 @@ class Settings:
         "A job that is slow is reported within about this long; above 1,000 nodes the default grows in proportion."
         " With off, rates and shares are not sampled.",
     )
+    check_numerics: bool = _switch("Warn of a NaN or an infinity, and of DDP replicas that differ. It reads tensors.")
     rejoin_delay: float = _value(
         10.0,
         values.duration,
@@ -230,11 +243,12 @@ GROUPS = {
     ),
     "Logs and monitoring": (
         *("log_dir", "tee", "redirects", "local_ranks_filter", "report", "events", "metrics_port"),
-        *("stall_report", "slow_report", "termination_log"),
+        *("stall_report", "slow_report", "check_numerics", "termination_log"),
     ),
     "Health checks": ("health_check", "health_check_timeout", "gpu_checks", "gpu_timeout"),
     "Restarts and signals": (
-        *("survive_eviction", "node_timeout", "rejoin_delay", "preload", "signals_to_handle", "exit_codes"),
+        *("max_repeats", "restart_window", "survive_eviction", "node_timeout", "rejoin_delay", "preload"),
+        *("signals_to_handle", "exit_codes"),
     ),
     "Turning parts off": ("no_probe", "no_network_check", "no_template", "no_roll_call", "exec"),
 }

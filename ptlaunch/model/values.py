@@ -31,6 +31,12 @@ def count(text: str) -> int:
     return _whole(text, 1, 10**6, "a whole number from 1 to 1,000,000")
 
 
+def count_or_off(text: str) -> int | None:
+    if text.lower() in ("off", "none", "never"):
+        return None
+    return _whole(text, 1, 10**6, "a whole number from 1 to 1,000,000, or off")
+
+
 def port(text: str) -> int:
     return _whole(text, 0, 65535, "a port number, up to 65535")
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ptlaunch.model.ranks import Pace
+from ptlaunch.model.training import RankSteps
 
 NodeState = Literal["forming", "spare", "running", "stalled", "stopping"]
 
@@ -21,3 +22,4 @@ class Vitals:
     """Seconds since any of its ranks moved; None if none runs, or there is no probe to tell."""
     paces: tuple[tuple[int, Pace], ...] = ()
     """By rank."""
+    steps: tuple[tuple[int, RankSteps], ...] = ()

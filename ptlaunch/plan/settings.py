@@ -14,6 +14,9 @@ _EXCLUSIVE = (
     ("exec", "warm"),
     ("exec", "survive_eviction"),
     ("no_roll_call", "survive_eviction"),
+    *((without, name) for without in ("exec", "no_roll_call") for name in ("max_repeats", "restart_window")),
+    ("exec", "check_numerics"),
+    ("no_probe", "check_numerics"),
     ("per_node", "local_rank_arg"),
     ("per_node", "per_worker"),
 )

@@ -18,6 +18,7 @@ from .descriptors import Address
 from .exit_report import ExitReport
 from .lookups import Lookups
 from .responder import Responder
+from .training import hooks
 
 _PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT")
 _READ_BY_IMPORT_TORCH = ("TORCH_USE_RTLD_GLOBAL", "TORCH_DEVICE_BACKEND_AUTOLOAD")
@@ -43,6 +44,7 @@ class Probe:
         self._orders = {name: environ[name] for name in variables.OF_THE_JOBS_WORKER if name in environ}
         self._origin = {"launcher": self._launcher, "of_torchrun": self._of_torchrun, "given": _given_place()}
         self._lookups = Lookups()
+        self._hooks = hooks.Hooks(checks_numerics=variables.NUMERICS in environ)
         self._responder: Responder | None = None
         self._exit_report: ExitReport | None = None
         self._until_bootstrap: weakref.ref[Any] | None = None
@@ -98,7 +100,14 @@ class Probe:
             reports_its_exit = not self._is_child or (self._adopts and not self._origin.get("is_loader"))
             self._responder = Responder(self._address, self._is_child, self._origin, reports_its_exit)
             self._exit_report = ExitReport(self._responder) if reports_its_exit else None
+            self._count_steps(self._responder)
         return self._responder
+
+    def _count_steps(self, responder: Responder) -> None:
+        self._hooks.write_to(responder.step_file)
+        with contextlib.suppress(Exception):
+            if responder.step_file and not self._hooks.register():
+                self._lookups.watch(hooks.READ_AS_THE_IMPORT_ENDS, self._has_imported_torch)
 
     def _serve(self) -> None:
         self._connect().start_thread()
@@ -112,6 +121,10 @@ class Probe:
     def _showed_a_sign(self, _name: str, _frame: FrameType) -> None:
         self._lookups.forget(self._showed_a_sign)
         self._serve()
+
+    def _has_imported_torch(self, _name: str, _frame: FrameType) -> None:
+        if self._hooks.register():
+            self._lookups.forget(self._has_imported_torch)
 
     def _asked_for_its_rank(self, _name: str, _frame: FrameType) -> None:
         self._lookups.forget(self._asked_for_its_rank)
@@ -150,6 +163,7 @@ class Probe:
             self._is_child = True
             self._origin = {"is_fork": True}
             self._lookups.forget(self._showed_a_sign)
+            self._hooks.write_to(None)
             if responder:
                 responder.abandon()
             stack = stacks.of_own_frame(sys._getframe())

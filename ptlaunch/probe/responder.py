@@ -12,6 +12,7 @@ from typing import Any
 
 from .descriptors import STACK_SIGNAL, Address, StackFile
 from .readings import WITHOUT_TORCH, Reader
+from .training.step_file import StepFile
 
 _LONGEST_ANSWER = 2.0
 
@@ -30,14 +31,29 @@ class Responder:
         self._stack_file = StackFile(os.path.join(address.run_dir, name), notes_crashes)
         self.reader = Reader(_main_thread(), self._stack_file)
         descriptor = self._stack_file.descriptor
-        self._stack_file_facts = {"name": name, "number": descriptor.number, "inode": descriptor.identity[1]}
+        stack_file = {"name": name, "number": descriptor.number, "inode": descriptor.identity[1]}
+        self.step_file: StepFile | None = None
+        self._files: dict[str, Any] = {"stack_file": stack_file}
+        if not origin.get("is_loader"):
+            self._open_step_file()
         try:
-            self.connection = address.connect(is_child=is_child, stack_file=self._stack_file_facts, **origin)
+            self.connection = address.connect(is_child=is_child, **self._files, **origin)
         except OSError:
-            self._stack_file.close()
+            self._close_files()
             raise
         if is_child:
             atexit.register(self.leave_torch_alone)
+
+    def _open_step_file(self) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has files in memory
+            self.step_file = StepFile()
+            descriptor = self.step_file.descriptor
+            self._files["step_file"] = {"name": "", "number": descriptor.number, "inode": descriptor.identity[1]}
+
+    def _close_files(self) -> None:
+        self._stack_file.close()
+        if self.step_file:
+            self.step_file.descriptor.close()
 
     def start_thread(self) -> None:
         """It is not a `threading.Thread`, so that the script's own view of its threads is unchanged."""
@@ -52,7 +68,7 @@ class Responder:
 
     def reconnect_if_closed(self) -> None:
         if not self.connection.descriptor.is_ours():
-            self.connection = self._address.connect(is_child=self._is_child, stack_file=self._stack_file_facts)
+            self.connection = self._address.connect(is_child=self._is_child, **self._files)
 
     def leave_torch_alone(self) -> None:
         """A thread inside C++ as Python shuts down aborts the process."""
@@ -64,7 +80,7 @@ class Responder:
     def abandon(self) -> None:
         """For a fork."""
         self.connection.descriptor.close()
-        self._stack_file.close()
+        self._close_files()
 
     def _serve(self, greeted: Any) -> None:
         # Other signals must interrupt the script's threads. The launcher's must not, so it is sent to this one.

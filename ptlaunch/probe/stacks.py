@@ -84,15 +84,16 @@ def describe_call(stack: list[Place]) -> dict[str, Any]:
 
 def frame_of_init(frame: FrameType | None) -> FrameType | None:
     """That of `init_process_group`, among the callers of a frame of this thread."""
-    return _caller(frame, _C10D, "init_process_group")
+    return caller(frame, _C10D, "init_process_group")
 
 
 def frame_of_spawn(frame: FrameType | None) -> FrameType | None:
     """Likewise, that in which `mp.spawn` runs its function."""
-    return _caller(frame, "torch/multiprocessing/spawn.py", "_wrap")
+    return caller(frame, "torch/multiprocessing/spawn.py", "_wrap")
 
 
-def _caller(frame: FrameType | None, path: str, function: str) -> FrameType | None:
+def caller(frame: FrameType | None, path: str, function: str) -> FrameType | None:
+    """The innermost call of that function among a frame of this thread and its callers."""
     while frame and not (frame.f_code.co_name == function and frame.f_code.co_filename.endswith(path)):
         frame = frame.f_back
     return frame

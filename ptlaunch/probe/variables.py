@@ -26,9 +26,15 @@ STORE_PORT = "_PTLAUNCH_STORE_PORT"
 """The only port at which the job's torchrun hosts a store."""
 ALONE = "_PTLAUNCH_ALONE"
 """Set if this is the only worker that the job has started."""
+NUMERICS = "_PTLAUNCH_NUMERICS"
+"""Set by --check-numerics."""
+
 OF_THE_JOBS_WORKER = (MUST_ASK, OTHERS_WAIT, STORE_PORT, ALONE)
 """They mean nothing to the ranks of a launcher inside the command."""
-OF_A_WORKER = (SLOT, OWNER, UNDER_A_LAUNCHER, LOCAL_RANK_ABOVE, TORCHRUN, ADOPTING, GIVES_THE_SIZE, *OF_THE_JOBS_WORKER)
+OF_A_WORKER = (
+    *(SLOT, OWNER, UNDER_A_LAUNCHER, LOCAL_RANK_ABOVE, TORCHRUN, ADOPTING, GIVES_THE_SIZE, NUMERICS),
+    *OF_THE_JOBS_WORKER,
+)
 
 OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE")
 """torchrun's. A program that reads one of them asks for its rank."""

@@ -9,17 +9,19 @@ from ptlaunch.model.phrases import moment
 from ptlaunch.model.plan import Decision, Plan
 from ptlaunch.model.ranks import AttemptRecord, JobView, RankView
 from ptlaunch.model.timeline import Span
+from ptlaunch.model.training import Ledger
 from ptlaunch.report.shown_findings import Shown
 
 SCHEMA = 1
 # A record's other fields are internal, and may change freely.
-_OF_A_FINDING = ("code", "message", "hint", "evidence", "severity", "rank", "node_rank", "host")
+_OF_A_FINDING = ("code", "message", "hint", "evidence", "severity", "rank", "node_rank", "host", "cost")
 _OF_AN_ATTEMPT = ("attempt", "nnodes", "members", "duration", "ended", "faulty_gpus")
 _OF_A_NODE = ("node_rank", "host", "state")
 _OF_A_RANK = (
     *("rank", "node_rank", "host", "pid", "world_size", "phase", "phase_seconds", "condition"),
     *("cpu_percent", "memory_bytes", "gpu_percent", "gpu_memory_bytes"),
 )
+_OF_A_LOSS = ("code", "host", "times", "seconds")
 _OF_A_FRAME = ("file", "line", "function")
 
 
@@ -69,10 +71,20 @@ def plan(planned: Plan, command: Sequence[str], found: Sequence[Finding]) -> str
 
 def attempt(record: AttemptRecord) -> dict[str, Any]:
     began = record.started_at
+    training = record.training if record.training and record.training.steps else None
     return _published(record, _OF_AN_ATTEMPT) | {
         "cause": finding(record.cause) if record.cause else None,
         "started_at": None if began is None else moment(began),
         "ended_at": None if began is None else moment(began + record.duration),
+        "steps": training and training.steps,
+        "first_step": training and training.steps_before,
+    }
+
+
+def ledger(books: Ledger) -> dict[str, Any]:
+    return {
+        "seconds_by_use": {use.value: round(seconds, 3) for use, seconds in books.seconds.items()},
+        "losses": [_published(loss, _OF_A_LOSS) for loss in books.losses],
     }
 
 
@@ -106,6 +118,10 @@ def _rank(view: RankView) -> dict[str, Any]:
     return _published(view, _OF_A_RANK) | {
         "rate": view.pace and view.pace.rate,
         "shares": view.pace and view.pace.shares,
+        "steps": view.steps and view.steps.number,
+        "steps_in_attempt": view.steps and view.steps.in_attempt,
+        "step_seconds": view.steps and view.steps.seconds,
+        "save_age_seconds": view.steps and view.steps.save_age,
         "operation": sample.operation,
         "where": sample.where and _published(sample.where, _OF_A_FRAME),
         "progress": {group.name: group.started for group in sample.groups},

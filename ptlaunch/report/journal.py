@@ -1,6 +1,6 @@
 """What a launcher remembers of its run, and writes for machines: the lines of `--events`, and the report."""
 
-import itertools
+import functools
 import json
 import platform
 import socket
@@ -16,7 +16,8 @@ from ptlaunch.model.phrases import moment, printable
 from ptlaunch.model.plan import Assignment, Plan
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.settings import Settings
-from ptlaunch.model.timeline import Stage, Timeline
+from ptlaunch.model.timeline import Timeline
+from ptlaunch.model.training import Ledger
 from ptlaunch.report import documents, event_fields, wording
 from ptlaunch.report.console import Console
 from ptlaunch.report.event_file import EventFile
@@ -26,9 +27,13 @@ from ptlaunch.report.shown_findings import Shown, ShownFindings
 _STANDARD_ERROR = ("-", "/dev/stderr")
 _LONGEST_NAME = 253
 
+KeepBooks = Callable[[Sequence[AttemptRecord], float, float, bool], Ledger]
+"""As `diagnosis.training.ledger.of`."""
+
 
 class Journal:
-    def __init__(self, console: Console, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, console: Console, keep_books: KeepBooks, clock: Callable[[], float] = time.time) -> None:
+        self._keep_books = keep_books
         self._console = console
         self._clock = clock
         self.timeline = Timeline(clock())
@@ -42,7 +47,9 @@ class Journal:
         self._attempt = 0
         self._last_started = -1
         self._last_ended = -1
-        self._was_in_every_attempt = True
+        self._began_first_at: float | None = None
+        """When this node began the job's first attempt, if it did."""
+        self._goes_on = False
         self._is_open = False
         self._events_go_to_the_log = False
         self._event_file: EventFile | None = None
@@ -79,7 +86,7 @@ class Journal:
             case e.StageEntered(stage):
                 self.timeline.enter(stage, when)
             case e.AttemptStarted(assignment):
-                self._started(assignment)
+                self._started(assignment, when)
         for words in wording.of(event):
             if isinstance(words, Finding):
                 self.findings.add(words, when)
@@ -98,8 +105,10 @@ class Journal:
         if self.report_file:
             self.report_file.write_meanwhile(self.report(None, attempts))
 
-    def close(self, outcome: Outcome) -> None:
-        self._write(self._clock(), "ended", documents.outcome(outcome) | {"seconds_by_stage": self.seconds_by_stage()})
+    def close(self, outcome: Outcome, attempts: Sequence[AttemptRecord]) -> None:
+        now = self._clock()
+        times = {"seconds_by_stage": self.seconds_by_stage()} | documents.ledger(self._ledger(attempts, now)())
+        self._write(now, "ended", documents.outcome(outcome) | times)
 
     def flushed(self, timeout: float) -> bool:
         return self._event_file is None or self._event_file.flushed(timeout)
@@ -109,13 +118,14 @@ class Journal:
 
     def recovery(self, attempts: Sequence[AttemptRecord]) -> str:
         """The last line of a job that has succeeded after restarts."""
-        totals = self.timeline.totals(self._clock())
-        pauses = _between(attempts)
-        if not totals[Stage.TRAINING]:  # nothing showed when it had recovered
-            return wording.recovery(attempts, pauses, is_all=False)
-        if self._was_in_every_attempt and self._last_started == attempts[-1].attempt:
-            return wording.recovery(attempts, totals[Stage.RECOVERING], is_all=True)
-        return wording.recovery(attempts, max(pauses, totals[Stage.RECOVERING]), is_all=False)
+        return wording.recovery(attempts[-1].attempt, self._ledger(attempts, self._clock())())
+
+    def _ledger(self, attempts: Sequence[AttemptRecord], now: float) -> Callable[[], Ledger]:
+        """A node that came late counts from the first attempt on."""
+        began = self.timeline.started_at
+        first_at = self._began_first_at or (attempts[0].started_at if attempts else None) or began
+        waited, lived = max(0.0, first_at - began), now - min(began, first_at)
+        return functools.partial(self._keep_books, attempts, waited, lived, self._goes_on)
 
     def report(self, outcome: Outcome | None, attempts: Sequence[AttemptRecord]) -> Callable[[], str]:
         """Takes the facts now, and leaves the long work to whoever writes it. Without an outcome the job goes on."""
@@ -134,17 +144,20 @@ class Journal:
             "ended_at": moment(now) if outcome else None,
             "seconds_by_stage": self.seconds_by_stage(),
         }
-        return lambda: documents.report(outcome, found, attempts, spans, about)
+        books = self._ledger(attempts, now)
+        return lambda: documents.report(outcome, found, attempts, spans, about | documents.ledger(books()))
 
-    def _started(self, assignment: Assignment) -> None:
-        if assignment.attempt > self._last_started + 1:
-            self._was_in_every_attempt = False
+    def _started(self, assignment: Assignment, when: float) -> None:
+        if assignment.attempt == 0 and self._began_first_at is None:
+            self._began_first_at = when
+        self._goes_on = False
         self._attempt = self._last_started = assignment.attempt
         self._last_ended = assignment.attempt - 1
         self._node_rank = assignment.node_rank
 
     def _ended(self, record: AttemptRecord, goes_on: bool) -> None:
         self._last_ended = record.attempt
+        self._goes_on = goes_on
         self._attempt = record.attempt + 1 if goes_on else record.attempt
         self.findings.attempt_ended()
 
@@ -160,15 +173,6 @@ class Journal:
 
     def _tell_of_dropped(self, number: int) -> bytes:
         return self._line(self._clock(), "dropped", {"events": number}).encode()
-
-
-def _between(attempts: Sequence[AttemptRecord]) -> float:
-    """The seconds in which no attempt ran."""
-    total = 0.0
-    for earlier, later in itertools.pairwise(attempts):
-        if earlier.started_at is not None and later.started_at is not None:
-            total += max(0.0, later.started_at - earlier.started_at - earlier.duration)
-    return total
 
 
 def _job_name(plan: Plan) -> str:

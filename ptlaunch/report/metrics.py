@@ -26,6 +26,7 @@ class Snapshot:
         yield _counter("findings", "Findings that this node has shown.", "code", self.finding_counts)
         yield _slowness(self.slowness)
         yield from _of_the_ranks(self.vitals)
+        yield from _of_the_steps(self.vitals)
 
 
 def _counter(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
@@ -67,3 +68,17 @@ def _of_the_ranks(vitals: Vitals) -> Iterator[Metric]:
             shares.add_metric([str(rank), activity], share)
     yield rates
     yield shares
+
+
+def _of_the_steps(vitals: Vitals) -> Iterator[Metric]:
+    gauges = (
+        ("steps", "The job's own step number on a rank, or else its steps in this attempt.", "number"),
+        ("step_seconds", "The time for a usual step.", "seconds"),
+        ("save_age_seconds", "Time since a rank last saved.", "save_age"),
+    )
+    for name, meaning, field in gauges:
+        family = GaugeMetricFamily(f"ptlaunch_rank_{name}", meaning, labels=["rank"])
+        for rank, steps in vitals.steps:
+            if (value := getattr(steps, field)) is not None:
+                family.add_metric([str(rank)], value)
+        yield family

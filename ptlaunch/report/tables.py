@@ -9,6 +9,7 @@ from ptlaunch import __version__
 from ptlaunch.model import phrases
 from ptlaunch.model.plan import Decision, Plan
 from ptlaunch.model.ranks import LOADER_WORKER, AttemptRecord, JobView, Pace, RankView, SharedStack
+from ptlaunch.model.training import RankSteps
 from ptlaunch.report import documents, oddness
 from ptlaunch.report.console import render
 
@@ -22,6 +23,9 @@ _RANK_HEADER = [
     "PID",
     "PHASE",
     "FOR",
+    "STEPS",
+    "STEP",
+    "SAVED",
     "COLLECTIVES",
     "RATE",
     "WORK",
@@ -89,10 +93,25 @@ def _pace_cells(pace: Pace | None) -> tuple[str | None, ...]:
     return rate, *(f"{share:.0%}" for share in pace.shares.values())
 
 
+def _step_cells(steps: RankSteps | None) -> tuple[object, ...]:
+    if not steps:
+        return (None,) * 3
+    saved = None if steps.save_age is None else f"{phrases.length(steps.save_age)} ago"
+    return steps.number, steps.seconds and phrases.step_time(steps.seconds), saved
+
+
+def _ranks_table(views: Sequence[RankView]) -> list[str]:
+    """A job with no optimizer goes without the columns about steps."""
+    rows = [_RANK_HEADER, *map(_row, views)]
+    unused = () if any(view.steps for view in views) else ("STEPS", "STEP", "SAVED")
+    return table([[cell for head, cell in zip(_RANK_HEADER, row, strict=True) if head not in unused] for row in rows])
+
+
 def _row(view: RankView) -> tuple[object, ...]:
     gpu = None if view.gpu_memory_bytes is None else f"{view.gpu_percent or 0}% {phrases.size(view.gpu_memory_bytes)}"
     return (
         *(view.rank, view.node_rank, view.pid, _phase(view), f"{view.phase_seconds:.0f} s"),
+        *_step_cells(view.steps),
         sum(group.started for group in view.sample.groups) if view.sample.groups else None,
         *_pace_cells(view.pace),
         None if view.cpu_percent is None else f"{view.cpu_percent:.0f}%",
@@ -153,7 +172,7 @@ def status(job: JobView) -> list[str]:
         summary, shown = _folded(job)
         lines += ["", *summary]
     if shown:
-        lines += ["", *table([_RANK_HEADER, *map(_row, shown)])]
+        lines += ["", *_ranks_table(shown)]
     if len(shown) < len(job.ranks):
         lines.append(f"and {phrases.counted(len(job.ranks) - len(shown), 'more rank')}, which --json has")
     return lines + [f"\n{render(finding)}" for finding in job.findings]

@@ -1,12 +1,12 @@
 """The words for each event."""
 
-from collections.abc import Sequence
-
 from ptlaunch.model import events as e
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.training import Ledger, Use
 
+_LOSSES = {Use.RECOVERING: "in recovering", Use.REDONE: "in steps that were done again", Use.STALLED: "in stalls"}
+_WORTH_NAMING = 0.5
 _WAITS = {
     e.Awaited.MASTER: "waiting for the master at {subject}",
     e.Awaited.FORMING: "{subject}",
@@ -95,11 +95,14 @@ def of(event: e.Event) -> list[Finding | str]:
             return [*added, *([f"--preload auto leaves some out: {phrases.listing(reasons)}"] if reasons else [])]
 
 
-def recovery(attempts: Sequence[AttemptRecord], lost: float, is_all: bool) -> str:
-    """For a job that has succeeded, but not at its first attempt. `is_all`: this node saw all of the time lost."""
-    restarts = phrases.counted(attempts[-1].attempt, "restart")
-    length = phrases.length(lost) if is_all else f"at least {phrases.length(lost)}"
-    return f"the job succeeded after {restarts}, and lost {length} in recovering"
+def recovery(restarts: int, books: Ledger) -> str:
+    """For a job that has succeeded, but not at its first attempt."""
+    parts = {name: books.seconds[use] for use, name in _LOSSES.items()}
+    parts["in compiling again"] = books.lost - sum(parts.values())
+    named = [f"{phrases.length(seconds)} {name}" for name, seconds in parts.items() if seconds >= _WORTH_NAMING]
+    lost = phrases.length(books.lost) if books.is_whole else f"at least {phrases.length(books.lost)}"
+    said = f"the job succeeded after {phrases.counted(restarts, 'restart')}, and lost {lost}"
+    return f"{said}: {', '.join(named)}" if named[1:] else f"{said} {max(parts, key=parts.__getitem__)}"
 
 
 def _describe(wait: e.Wait) -> str:

@@ -7,10 +7,12 @@ from typing import Literal
 from ptlaunch.model.claims import Claim
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import HealthResult, MemoryUse
+from ptlaunch.model.numerics import Numerics
 from ptlaunch.model.pace import NodeWindow, Profiles
 from ptlaunch.model.plan import Assignment
 from ptlaunch.model.ranks import AttemptRecord, Ending, Failure, JobView, Joined, RankView
 from ptlaunch.model.settings import Settings
+from ptlaunch.model.training import STEPS_UNTIL_NUMBERED, Training
 
 MOST_ATTEMPTS = 200
 MOST_MEMBERS = 32
@@ -34,6 +36,13 @@ class JobHistory:
     @property
     def next_attempt(self) -> int:
         return self.attempts[-1].attempt + 1 if self.attempts else 0
+
+    def restarts_counted(self, window: float | None, now: float) -> int:
+        """Those that count against --max-restarts. `now` is in seconds since the epoch."""
+        if window is None:
+            return self.restarts
+        ends = ((record.started_at or now) + record.duration for record in self.attempts if record.cost_a_restart)
+        return sum(now - end < window for end in ends)
 
     def after(self, record: AttemptRecord, restarts: int) -> "JobHistory":
         if self.attempts and self.attempts[-1].members == record.members:  # one copy serves a month of restarts
@@ -89,6 +98,15 @@ class Report:
     """The node is still importing torch, so a running job would have to wait for it."""
     hidden_failures: tuple[Failure, ...] = ()
     """Failures of ranks whose wrapper exited with 0. They count only if the attempt is stopped for another reason."""
+    training: Training | None = None
+    numerics: Numerics | None = None
+
+    @property
+    def milestones(self) -> object:
+        """What is news among figures that change all the time."""
+        training, ranks = self.training or Training(), self.numerics.ranks if self.numerics else ()
+        is_numbered = training.steps >= STEPS_UNTIL_NUMBERED
+        return is_numbered, training.is_regular, training.save is None, [rank.non_finite for rank in ranks]
 
     def differs_from(self, other: "Report") -> bool:
         """True if more than the timers differ, so that the report should be sent before the next heartbeat."""
@@ -107,6 +125,7 @@ _news_in = operator.attrgetter(
     "nested_launcher",
     "warnings",
     "is_importing",
+    "milestones",
 )
 """The fields of a report that the lead must hear of at once."""
 
@@ -236,6 +255,8 @@ class Beat:
     memory_use: MemoryUse | None = None
     """The memory use of the lead's node."""
     is_stalled: bool = False
+    training: Training | None = None
+    """As the lead's own node has seen it. That node usually saves, and a member may have to record the attempt."""
 
 
 @dataclass(frozen=True)
@@ -275,11 +296,11 @@ class Start:
     started_at: float | None = None
     """Seconds since the epoch."""
 
-    def record(self, hosts: tuple[str, ...], duration: float, ended: Ending, outcome: Outcome) -> AttemptRecord:
-        assignment = self.assignment
-        return AttemptRecord(
-            assignment.attempt, assignment.nnodes, hosts, duration, ended, outcome.cause, started_at=self.started_at
-        )
+    def record(
+        self, hosts: tuple[str, ...], duration: float, ended: Ending, outcome: Outcome, training: Training | None
+    ) -> AttemptRecord:
+        number, size = self.assignment.attempt, self.assignment.nnodes
+        return AttemptRecord(number, size, hosts, duration, ended, outcome.cause, (), self.started_at, training)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from enum import Enum, auto
 
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Outcome
-from ptlaunch.model.ranks import Ending
+from ptlaunch.model.ranks import AttemptRecord, Ending
 from ptlaunch.model.settings import Settings
+from ptlaunch.rollcall.messages import JobHistory
 
 _CHANGES_OF_SIZE = ("node-lost", "node-joined")
 _FAULTS = ("failed", "node-lost")
@@ -26,6 +27,11 @@ def decide(ended: Ending, outcome: Outcome, *, resizable: bool, restarts_left: i
     if ended not in _FAULTS or has_leavers or outcome.is_incurable:
         return NextStep.END
     return NextStep.RESTART if restarts_left > 0 else NextStep.END
+
+
+def counted(job_history: JobHistory, record: AttemptRecord, settings: Settings) -> int:
+    """The restarts that count against the budget when this attempt ends."""
+    return job_history.restarts_counted(settings.restart_window, (record.started_at or 0.0) + record.duration)
 
 
 def ending_without_lead(outcome: Outcome, resizable: bool, settings: Settings) -> Ending:

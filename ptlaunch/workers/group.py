@@ -26,6 +26,7 @@ from ptlaunch.workers.ranks_here import RanksHere
 from ptlaunch.workers.services import Services
 from ptlaunch.workers.stopping import Stopping
 from ptlaunch.workers.torchrun_process import TorchrunProcess
+from ptlaunch.workers.watching.training import TrainingWatcher
 from ptlaunch.workers.watching.work_meter import WorkMeter
 from ptlaunch.workers.worker import Worker
 
@@ -51,6 +52,7 @@ class WorkerGroup:
         )
         self._stopping = Stopping(services, self.workers, self.ranks, self.failures)
         self.meter = WorkMeter(self._plan, services.tasks)
+        self.watcher = TrainingWatcher(self._plan.settings.check_numerics, is_the_leads=not assignment.node_rank)
         self.torchrun = TorchrunProcess(services, assignment, self._torchrun_exited, self._torchrun_not_started)
         self.clean_up = CleanUp(services, assignment, self.workers, self.ranks, self.torchrun, on_change)
         self._is_cleared = False
@@ -82,6 +84,8 @@ class WorkerGroup:
             unkillable=self.clean_up.unkillable,
             nested_launcher=self._contradictions.nested_launcher,
             joined=self.ranks.joined() if state == "done" and self._launching.has_roll_call else None,
+            training=None if self._plan.settings.no_probe else self.watcher.training,
+            numerics=self.watcher.numerics,
         )
         alive = [rank for rank in ranks if rank.alive] or [worker for worker in self.workers if worker.alive]
         return WorkersStatus(
@@ -177,11 +181,17 @@ class WorkerGroup:
             self._next_sample = now + min(1.0, settings.node_timeout / 10, settings.patience / 4) - 0.05
             self.ranks.poll()
         self.meter.tick(self.ranks.all())
+        self._watch_training()
         if self._learn_at is None and self.has_trained:
             self._learn_at = now + _BEFORE_LEARNING
         if self._learn_at is not None and now >= self._learn_at and not self._stop:
             self._learn_at = math.inf
             self._services.spawner.learn()
+
+    def _watch_training(self) -> None:
+        ranks = self.ranks.all()
+        is_ending = self._stop or bool(self.failures) or any(rank.phase == "failed" for rank in ranks)
+        self.watcher.look(ranks, self.has_trained, is_ending)
 
     # Starting
 
@@ -294,6 +304,8 @@ class WorkerGroup:
         self.ranks.start_the_others_if_blind()
         if self.ranks.first_copy.is_holding and not (status or self._stop):
             self._services.events.emit(RanOnce())
+        with self._services.tasks.side():
+            self._watch_training()
         worker.is_judged = True
         self._torchrun_may_restart &= not self.failures.forbid_a_restart_here
         is_for_torchrun = self._torchrun_may_restart or not self.failures

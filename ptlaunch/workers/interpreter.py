@@ -18,6 +18,7 @@ from ptlaunch.probe.descriptors import STACK_SIGNAL
 from ptlaunch.supervisor.children import send_signal
 from ptlaunch.workers.machine import Machine
 from ptlaunch.workers.watching.sampler import StackSampler
+from ptlaunch.workers.watching.step_reader import StepReader
 
 _HALF_OF_ANSWER_TIME = 0.5
 _DUMP_TIMEOUT = 0.5
@@ -49,6 +50,7 @@ class Interpreter:
         self.probe_thread: int | None = None
         self.progress = Progress(self._clock())
         self.sampler = StackSampler(self.pid, self.progress, self._ask_if_it_can, machine.clock)
+        self.step_reader = StepReader(pid, hello.step_file)
         self.has_torch = False
         self.world: World | None = None
         self.joining: InitCall | None = None

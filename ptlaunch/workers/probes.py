@@ -87,6 +87,7 @@ class Probes:
                         listener.take(worker, python, update)
             finally:
                 python.connected = False
+                python.step_reader.close()
                 listener.disconnected(worker, python)
 
 

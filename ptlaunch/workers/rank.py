@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import replace
@@ -16,9 +17,11 @@ from ptlaunch.model import exits
 from ptlaunch.model.pace import SAMPLES_OF_A_PACE, StackSample
 from ptlaunch.model.ranks import WAITING_PHASES, InitCall, Pace, Phase, Raised, RankView, Sample
 from ptlaunch.model.readings import LogEnd, Update
+from ptlaunch.model.training import RankSteps
 from ptlaunch.supervisor.nonblocking import in_thread, within
 from ptlaunch.workers.interpreter import Interpreter
 from ptlaunch.workers.machine import Machine
+from ptlaunch.workers.watching.step_reader import StepReader
 
 _MOST_CRASH_BYTES = 2**18
 _SILENT = 3.0
@@ -116,6 +119,28 @@ class Rank(ABC):
         if not self.alive or len(seen) < _LEAST_SAMPLES:
             return None
         return stack_samples.pace(seen, self.own_gpu_share if self.sample.uses_nccl else 0.0, stands_still)
+
+    @property
+    def step_reader(self) -> StepReader | None:
+        return self._speaker.step_reader if self._speaker else None
+
+    @property
+    def steps(self) -> RankSteps | None:
+        """None until its first."""
+        if not (self.step_reader and (count := self.step_reader.times.count).steps):
+            return None
+        before, saved_at, usual = count.notes.steps_before, count.notes.saved_at, self.step_reader.times.usual
+        return RankSteps(
+            in_attempt=count.steps,
+            own_number=None if before is None else before + count.steps,
+            seconds=usual and round(usual, 6),
+            save_age=saved_at and round(max(0.0, time.time() - saved_at), 1),
+        )
+
+    def recent_stack(self, renews: bool) -> StackSample | None:
+        if not (self.probe and self.probe.has_torch) or self.leaving:
+            return None
+        return self.probe.sampler.recent(renews)
 
     @property
     def moved_at(self) -> float:

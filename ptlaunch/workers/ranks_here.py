@@ -91,6 +91,8 @@ class RanksHere:
         plan, orders = self._services.plan, {}
         if not plan.decision.is_an_order:
             orders[variables.MUST_ASK] = "1"
+        if plan.settings.check_numerics:
+            orders[variables.NUMERICS] = "1"
         if self.adoption:
             orders[variables.ADOPTING] = str(self._assignment.attempt)
             return orders | ({variables.GIVES_THE_SIZE: "1"} if plan.scan.gives_the_size else {})

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from ptlaunch.diagnosis.training import ledger
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome, node_lost
 from ptlaunch.model.plan import Assignment
@@ -29,7 +30,7 @@ class Node:
     def __init__(self, job, rank, at, host=None, ahead=0, knows_its_rank=True):
         self.rank, self.host, self._ahead, self._now = rank, host or f"host-{rank}", ahead, at
         self.lines, self._job = [], job
-        self._journal = Journal(SimpleNamespace(stream=self), lambda: EPOCH + self._now + ahead)
+        self._journal = Journal(SimpleNamespace(stream=self), ledger.of, lambda: EPOCH + self._now + ahead)
         topology = SimpleNamespace(
             job=SimpleNamespace(text=job.name),
             claims=SimpleNamespace(platform="slurm"),
@@ -49,7 +50,7 @@ class Node:
 
     def end(self, at, outcome):
         self._now = at
-        self._journal.close(outcome)
+        self._journal.close(outcome, self._job.attempts)
 
     def report(self):
         return self._journal.report(self._job.outcome, self._job.attempts)()

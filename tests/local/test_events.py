@@ -15,7 +15,9 @@ from tests.lab.processes import full_pipe, until
 from tests.pods.test_releases import earlier  # noqa: F401
 
 FAILS_ON_CUE = 'say("up", attempt); wait_for(f"end{attempt}"); sys.exit(7)'
-LAST_LINE = r"ptlaunch: the job succeeded after (\d+) restarts?, and lost (at least )?([\d.]+) s in recovering\n\Z"
+LAST_LINE = (
+    r"ptlaunch: the job succeeded after (\d+) restarts?, and lost (at least )?([\d.]+) s(?: in [a-z ]+|: .*)\n\Z"
+)
 
 
 @pytest.fixture

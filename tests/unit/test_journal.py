@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 
+from ptlaunch.diagnosis.training import ledger
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.plan import Assignment
@@ -24,7 +25,7 @@ DAY = 24 * HOUR
 class Simulated:
     def __init__(self):
         self.now = 1_800_000_000.0
-        self.journal = Journal(Console(LogStream(2, "utf-8"), {}), lambda: self.now)
+        self.journal = Journal(Console(LogStream(2, "utf-8"), {}), ledger.of, lambda: self.now)
 
     def tell(self, event, then=0):
         self.journal.read(e.Stamped(self.now, event))

@@ -1,16 +1,29 @@
 """Lines that more than one of the findings has."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ptlaunch.diagnosis.hardware import gpu_health
 from ptlaunch.diagnosis.slow import profiles
 from ptlaunch.model import phrases
+from ptlaunch.model.finding import Finding
 from ptlaunch.model.pace import Profile, Profiles, Throttling
+from ptlaunch.model.training import Training
 
 _THROTTLED = 0.1
 _STARVED = 0.2
 _MOST_NODES = 3
 _BUSY_GPU = 98
+
+
+def with_steps(finding: Finding, training: Training | None) -> Finding:
+    if not (training and training.step_seconds and finding.cost):
+        return finding
+    now, lost = training.step_seconds, training.step_seconds * finding.cost
+    line = (
+        f"at step {training.number}, steps take {phrases.step_time(now)}, of which this costs {phrases.step_time(lost)}"
+    )
+    return replace(finding, evidence=(line, *finding.evidence))
 
 
 def of_throttling(throttling: Iterable[Throttling]) -> list[str]:

@@ -4,10 +4,11 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ptlaunch.diagnosis.slow import slow_input, slowdown, straggler
+from ptlaunch.diagnosis.slow import evidence, slow_input, slowdown, straggler
 from ptlaunch.diagnosis.slow.suspicions import LEAST_STEPS, JobWindow, Over, Rule, Suspicion
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.pace import Profiles
+from ptlaunch.model.training import Training
 
 _SHORTEST = 1.5
 _LONGEST = 24.0
@@ -79,8 +80,9 @@ class SlowJobRules:
         cleared = self._cleared.get(suspicion.key)
         return not cleared or self._windows >= cleared.until or suspicion.strength >= _MUCH_STRONGER * cleared.strength
 
-    def judge(self, order: ProfileOrder, found: Profiles) -> list[Finding | Over]:
+    def judge(self, order: ProfileOrder, found: Profiles, training: Training | None = None) -> list[Finding | Over]:
         news = [one for suspicion in order.suspicions if (one := self._judge(suspicion, found))]
+        news = [evidence.with_steps(one, training) if isinstance(one, Finding) else one for one in news]
         was_too_short = any(0 < profile.steps < LEAST_STEPS or profile.jitter > _UNEVEN for profile in found.ranks)
         self._length = min(2 * self._length, _LONGEST) if was_too_short else _SHORTEST
         self._remember(news)
@@ -104,7 +106,8 @@ class SlowJobRules:
     def _remember(self, news: Sequence[Finding | Over]) -> None:
         for one in news:
             if isinstance(one, Over):
-                self.findings.remove(one.finding)
+                ended = (one.finding.code, one.finding.rank)
+                self.findings = [known for known in self.findings if (known.code, known.rank) != ended]
             else:
                 self.findings.append(one)
 

@@ -66,7 +66,8 @@ class SlowInput:
             lines.append(f"{profile.label} waits for them at {top[0]}")
         lines += evidence.of_throttling(one for one in found.throttling if one.host == profile.host)
         who = f"{profile.label} waits for its" if len(self._windows[-1]) == 1 else "the ranks wait for their"
-        self._reported = Finding(CODE, f"{who} data loader {share:.0%} of the time", _HINT, tuple(lines), "warning")
+        message = f"{who} data loader {share:.0%} of the time"
+        self._reported = Finding(CODE, message, _HINT, tuple(lines), "warning", cost=round(share, 3))
         self._witness = profile.rank
         self._cured_below = max(_SURELY_CURED, min(_CURED_IF_HALVED, share / 2))
         return self._reported

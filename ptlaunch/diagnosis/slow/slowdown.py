@@ -102,5 +102,5 @@ class Slowdown:
             f"the job runs at {rate / usual:.0%} of its earlier rate:"
             f" {phrases.rate(rate)} collectives a second, down from {phrases.rate(usual)}"
         )
-        self._reported = Finding(CODE, message, _HINT, tuple(lines), "warning")
+        self._reported = Finding(CODE, message, _HINT, tuple(lines), "warning", cost=round(1 - rate / usual, 3))
         return self._reported

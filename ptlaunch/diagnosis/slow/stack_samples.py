@@ -4,6 +4,7 @@ import functools
 import re
 import statistics
 from collections.abc import Sequence
+from typing import Literal
 
 from ptlaunch.diagnosis.stall import phases
 from ptlaunch.model.pace import Activity, RankWindow, StackSample
@@ -60,12 +61,16 @@ def is_in_the_model(stack: Sequence[Frame]) -> bool:
 
 
 def is_aside(stack: Sequence[Frame]) -> bool:
-    """It saves or evaluates, by its functions' names. In libraries, `checkpoint` recomputes activations."""
-    return any(
-        _ASIDE.search(frame.function) and "train" not in frame.function and "activation" not in frame.file
-        for frame in stack
-        if frame.is_users or frame.function != "checkpoint"
-    )
+    return aside(stack) is not None
+
+
+def aside(stack: Sequence[Frame]) -> Literal["saving", "evaluating"] | None:
+    """By the name of its innermost such function. In libraries, `checkpoint` recomputes activations."""
+    for frame in stack:
+        is_of_training = "train" in frame.function or "activation" in frame.file
+        if _ASIDE.search(frame.function) and not is_of_training and (frame.is_users or frame.function != "checkpoint"):
+            return "evaluating" if "eval" in frame.function or "valid" in frame.function else "saving"
+    return None
 
 
 def rate(seen: Sequence[StackSample]) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ptlaunch.diagnosis.slow import evidence, lags
 from ptlaunch.diagnosis.slow.comparison import Comparison
 from ptlaunch.diagnosis.slow.lags import Lag
+from ptlaunch.diagnosis.slow.lateness import Lateness
 from ptlaunch.diagnosis.slow.suspicions import TO_SUSPECT, JobWindow, Over, Suspicion
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
@@ -15,12 +16,16 @@ from ptlaunch.model.pace import Profiles
 CODE = "straggler"
 _LEAST_COST = 0.09
 _BEYOND_LUCK = 0.2
-_SIGMAS_TO_REPORT = 3.0
-_SIGMAS_TO_KEEP = 1.5
+_SIGMAS_BY_ITSELF = 4.0
+_SIGMAS_TO_CONFIRM = 1.5
+"""For a profile that is the only evidence, and for one that confirms what the windows or an earlier one have shown."""
+_MANY_STEPS = 25
+"""A profile with fewer is no evidence by itself."""
 _ABOUT_AS_LATE = 0.6
 _MAY_HAVE_CAUGHT_UP = 0.6
 """Of the lag at which it was reported."""
 _MOST_SUSPECTS = 8
+_SURE = 4
 _HINT = "if only this rank runs that line, or it has more data, even out the work; if not, check or replace its node"
 
 
@@ -32,12 +37,14 @@ class _Reported:
     """The ranks that were about as late, the suspect among them."""
     lag: float
     peers_run_ahead: bool
+    has_quick_steps: bool
 
 
 class Stragglers:
     def __init__(self) -> None:
         self._window = JobWindow()
         self._lags: deque[dict[int, Lag]] = deque(maxlen=TO_SUSPECT)
+        self._lateness = Lateness()
         self._reported: dict[int, _Reported] = {}
 
     @property
@@ -48,6 +55,7 @@ class Stragglers:
         """A window is too coarse to end a finding, so that takes a profile too."""
         self._window = window
         self._lags.append(lags.find(window))
+        self._lateness.take(window)
         return None
 
     def suspicions(self) -> list[Suspicion]:
@@ -55,15 +63,23 @@ class Stragglers:
 
     def _new(self) -> list[Suspicion]:
         latest, known = self._lags[-1], self.ranks
-        late = [rank for rank in latest if rank not in known and all(rank in window for window in self._lags)]
-        late.sort(key=lambda rank: (not latest[rank].is_last, -latest[rank].operations))
-        return [Suspicion(CODE, rank, min(self._of(rank)), (rank, latest[rank].peer)) for rank in late[:_MOST_SUSPECTS]]
+        sure = self._lateness.beyond_chance
+        late = [rank for rank in latest if rank not in known and (rank in sure or min(self._of(rank)) > 0)]
+        late.sort(key=lambda rank: (rank not in sure, not latest[rank].is_last, -latest[rank].operations))
+        return [
+            Suspicion(CODE, rank, self._strength(rank), (rank, latest[rank].peer)) for rank in late[:_MOST_SUSPECTS]
+        ]
+
+    def _strength(self, rank: int) -> float:
+        """One that has come beyond chance is worth a new profile at once."""
+        return statistics.fmean(self._of(rank)) * (_SURE if rank in self._lateness.beyond_chance else 1)
 
     def _recovered(self) -> list[Suspicion]:
         return [
             Suspicion(CODE, rank, 1.0, (rank, reported.peer))
             for rank, reported in self._reported.items()
             if self._lag(rank, reported.peers_run_ahead) < _MAY_HAVE_CAUGHT_UP * reported.lag
+            and (reported.has_quick_steps or reported.peers_run_ahead or rank not in self._lateness.beyond_chance)
         ]
 
     def _of(self, rank: int) -> list[float]:
@@ -79,8 +95,10 @@ class Stragglers:
         if not (suspect and peer):
             return None
         is_reported = suspect.rank in self._reported
-        pair = Comparison(found, suspect, peer, _SIGMAS_TO_KEEP if is_reported else _SIGMAS_TO_REPORT)
-        if not pair.is_sound:
+        has_many_steps = min(suspect.steps, peer.steps) >= _MANY_STEPS
+        is_shown = is_reported or suspect.rank in self._lateness.beyond_chance
+        pair = Comparison(found, suspect, peer, _SIGMAS_TO_CONFIRM if is_shown else _SIGMAS_BY_ITSELF)
+        if not (pair.is_sound and (is_shown or has_many_steps)):
             return None
         return self._judge_recovery(pair) if is_reported else self._judge_new(pair, found)
 
@@ -104,9 +122,12 @@ class Stragglers:
         if others := alike - {suspect.rank}:
             lines.append(f"about as late: {phrases.numbered('rank', others)}")
         message = f"the other ranks wait for {suspect.label}, which costs the job about {cost:.0%} of its time"
-        finding = Finding(CODE, message, _HINT, tuple(lines), "warning", suspect.rank, suspect.node_rank, suspect.host)
+        place = (suspect.rank, suspect.node_rank, suspect.host)
+        finding = Finding(CODE, message, _HINT, tuple(lines), "warning", *place, cost=round(cost, 3))
         lag = self._lag(suspect.rank, runs_ahead)
-        self._reported[suspect.rank] = _Reported(finding, pair.peer.rank, alike, lag, runs_ahead)
+        self._reported[suspect.rank] = _Reported(
+            finding, pair.peer.rank, alike, lag, runs_ahead, suspect.steps >= _MANY_STEPS
+        )
         return finding
 
     def _cost(self, pair: Comparison, is_surely_later: bool) -> float:
@@ -133,9 +154,9 @@ class Stragglers:
         return min(self._lag(pair.suspect.rank, peers_run_ahead=True) / lag.peers_operations, pair.lower_rate())
 
     def _about_as_late(self, rank: int) -> frozenset[int]:
-        least, group = _ABOUT_AS_LATE * min(self._of(rank)), self._lags[-1][rank].group
+        least, group = _ABOUT_AS_LATE * statistics.fmean(self._of(rank)), self._lags[-1][rank].group
         in_its_group = (other for other, lag in self._lags[-1].items() if lag.group == group)
-        return frozenset(other for other in in_its_group if min(self._of(other)) >= least)
+        return frozenset(other for other in in_its_group if other == rank or min(self._of(other)) >= least)
 
 
 def _is_the_schedulers_luck(pair: Comparison, cost: float) -> bool:

@@ -26,7 +26,11 @@ _PROMPTS = (
 )
 _TASKS: tuple[tuple[str, str, Task], ...] = (
     ("torch/_dynamo/convert_frame.py", "", "compiling"),
+    ("torch/_dynamo/symbolic_convert.py", "", "compiling"),  # of a deep stack, only the ends are known
+    ("torch/_functorch/_aot_autograd/graph_", "aot_", "compiling"),
     ("torch/_inductor/compile_fx.py", "", "compiling"),
+    ("torch/_inductor/codecache.py", "", "compiling"),
+    ("torch/_inductor/cpp_builder.py", "", "compiling"),
     ("torch/_inductor/async_compile.py", "", "compiling"),
     ("/triton/compiler/", "", "compiling"),
     ("torch/utils/cpp_extension.py", "", "building an extension"),
@@ -72,7 +76,7 @@ def with_new_stack(last: Sample, stack: Sequence[Frame]) -> Sample:
     """For a rank of which nothing else can be read any more."""
     in_loader = is_loading(stack)
     where, trains = users_frame(tuple(stack)), last.trains or in_loader
-    return replace(last, where=where, in_loader=in_loader, trains=trains, busy_with=_task_in(stack))
+    return replace(last, where=where, in_loader=in_loader, trains=trains, busy_with=task_in(stack))
 
 
 def is_loading(stack: Sequence[Frame]) -> bool:
@@ -107,11 +111,13 @@ def asks_the_user(look: Look) -> bool:
 def _task(look: Look) -> Task | None:
     if look.may_read_a_prompt:
         return "at a prompt"
-    return _task_in(look.stack)
+    return task_in(look.stack)
 
 
-def _task_in(stack: Sequence[Frame]) -> Task | None:
-    return next((task for path, function, task in _TASKS if _is_inside(stack, path, function)), None)
+def task_in(stack: Sequence[Frame]) -> Task | None:
+    """Importing those files is no such task."""
+    calls = [frame for frame in stack if frame.function != "<module>"]
+    return next((task for path, function, task in _TASKS if _is_inside(calls, path, function)), None)
 
 
 def checkpoint_thread(threads: Sequence[Thread]) -> str | None:

@@ -5,17 +5,17 @@ from dataclasses import replace
 from typing import Literal
 
 from ptlaunch.model import exits
-from ptlaunch.model.finding import Finding, Outcome, terminated
+from ptlaunch.model.finding import STALLS, Finding, Outcome, terminated
 from ptlaunch.model.ranks import AttemptRecord, Ending, Failure, RankView
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall.lead.outbox import Judge, Outbox
 from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.lead.surveys import Done
+from ptlaunch.rollcall.lead.training_watch import TrainingWatch
 from ptlaunch.rollcall.lead.watch import Watch
 from ptlaunch.rollcall.messages import Start, Stop
 
 _Purpose = Literal["failure", "signal", "growth"]
-_STALLS = ("collective-stalled", "init-stalled", "no-progress")
 CAUSE_WAIT = 2.0
 """How long to wait for a cause after a symptom. A rank's sockets close before its process ends."""
 
@@ -46,6 +46,8 @@ class Attempt:
         self._survey = survey
         self._began = now
         self.watch = Watch(self.members, settings, judge, outbox, survey, now, wall_clock)
+        blank = starts[self.members[0]].record((), 0.0, "succeeded", Outcome(exits.OK), None)
+        self.steps = TrainingWatch(self.members, blank)
         self.progress_at = now - settings.node_timeout
         self._resizable = resizable
         self.stop: Stop | None = None
@@ -87,6 +89,8 @@ class Attempt:
         if report.since_collective is not None:
             self.progress_at = max(self.progress_at, now - report.since_collective)
         self.watch.heard(member, now)
+        with self._outbox.side_work():
+            self.steps.heard(member, now)
 
     def _count(self, member: MemberRecord, failures: Sequence[Failure]) -> None:
         for failure in failures:
@@ -144,7 +148,7 @@ class Attempt:
             return outcome
         if outcome.cause.code == "internal-error":  # its node prints that by itself, and all must print the same
             return outcome
-        began_at = self._still_since if outcome.cause.code in _STALLS else self._troubled_at
+        began_at = self._still_since if outcome.cause.code in STALLS else self._troubled_at
         return replace(outcome, cause=replace(outcome.cause, began_at=began_at))
 
     def _has_running_workers(self) -> bool:
@@ -159,7 +163,8 @@ class Attempt:
         ended, outcome = self._how_it_ended()
         outcome = self.dated(outcome)
         hosts = tuple(member.host for member in self.members)
-        return self.starts[self.members[0]].record(hosts, round(now - self._began, 3), ended, outcome), outcome
+        duration = round(now - self._began, 3)
+        return self.starts[self.members[0]].record(hosts, duration, ended, outcome, self.steps.training), outcome
 
     def _how_it_ended(self) -> tuple[Ending, Outcome]:
         if not self.stop:
@@ -193,7 +198,7 @@ class Attempt:
     def is_explained_by(self, outcome: Outcome) -> bool:
         """True if the outcome names a culprit, and false if the ranks only lost each other."""
         cause = outcome.cause
-        if cause and cause.code in _STALLS:
+        if cause and cause.code in STALLS:
             return cause.rank is not None
         return any(failure.weight != "symptom" for failure in self._failures.values())
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ptlaunch.diagnosis.training import repeats
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding, Outcome, terminated
 from ptlaunch.model.plan import DNS_HOLD_OFF, Topology
@@ -23,6 +24,7 @@ from ptlaunch.rollcall.lead.pace_watch import PaceWatch
 from ptlaunch.rollcall.lead.profiling import Profiling
 from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.lead.shared_view import Askers, SharedView, Snapshot
+from ptlaunch.rollcall.lead.spares import Spares
 from ptlaunch.rollcall.restarts import NextStep
 
 _BENCH = 10.0
@@ -57,6 +59,7 @@ class Lead:
         self._view = SharedView(self._survey, self._show, lambda: self._now)
         self._profiling = Profiling(self.outbox)
         self._pace: PaceWatch | None = None
+        self._spares = Spares()
         self._reason: Finding | None = None
 
     # Events
@@ -97,7 +100,11 @@ class Lead:
             return
         if attempt := job.attempt:
             attempt.tick(now)
-            if ending := attempt.ending(now):
+            ending = attempt.ending(now)
+            with self.outbox.side_work():
+                for warning in attempt.steps.warnings(job.job_history.attempts, now, is_over=ending is not None):
+                    job.warn(warning)
+            if ending:
                 if self._awaits_health_checks(attempt, ending[0]):
                     return
                 self._leave_attempt_behind()
@@ -251,11 +258,14 @@ class Lead:
         for unlike in self._health_checks.unlike_ports(chosen):
             job.warn(unlike)
         self._health_checks.forget()
-        job.begin(
-            Attempt(number, starts, settings, resizable, self._judge, self.outbox, survey, self._now, self._wall_clock)
+        attempt = Attempt(
+            number, starts, settings, resizable, self._judge, self.outbox, survey, self._now, self._wall_clock
         )
+        job.begin(attempt)
         if settings.pace_window:
-            self._pace = PaceWatch(number, chosen, settings, self.outbox, self._profiling)
+            self._pace = PaceWatch(
+                number, chosen, settings, self.outbox, self._profiling, lambda: attempt.steps.training
+            )
         eviction_skew = None if resizable else roster.eviction_skew(chosen)
         for skew in filter(None, (roster.version_skew(chosen), eviction_skew, commands.skew(chosen))):
             job.warn(skew)
@@ -304,29 +314,14 @@ class Lead:
             outcome = attempt.dated(self._health_checks.revise(outcome, attempt)).with_unsaved(attempt.cut_short)
             ended: Ending = "node-lost" if faulty and self._topology.resizable else "failed"
             record = replace(record, ended=ended, cause=outcome.cause, faulty_gpus=self._health_checks.gpus_of(faulty))
-        budget, used = self._settings.max_restarts, self.membership.job_history.restarts
-        next_step = restarts.decide(
-            record.ended,
-            outcome,
-            resizable=self._topology.resizable,
-            restarts_left=budget - used,
-            has_leavers=attempt.has_leavers,
-        )
-        if faulty and self._topology.nnodes_max == 1:  # there is no other node to wait for
-            next_step = NextStep.END
-        words = ""
-        if next_step is NextStep.FORM_AGAIN:
-            words = "forming the job again; this costs no restart"
-        elif next_step is NextStep.RESTART:
-            used += 1
-            words = f"restart {used} of {budget}"
-            if delay := forming.back_off((*self.membership.job_history.attempts, record)):
-                self._not_before = self._now + delay
-                words += f" in {phrases.seconds(delay)}"
+        next_step, outcome = self._next_step(attempt, record, outcome, bool(faulty))
+        record = replace(record, cost_a_restart=next_step is NextStep.RESTART)
+        words = "" if next_step is NextStep.END else self._prepare(attempt, record)
         if faulty and words:
             words = f"{phrases.listing([member.label for member in faulty])} will not be used again; {words}"
         if record.ended == "node-joined" and attempt.unsaved:  # it has no cause to carry them
             self.membership.warn(attempt.unsaved[0].adding("it failed in the time that it was given to save"))
+        used = self.membership.job_history.restarts + record.cost_a_restart
         self.membership.end(m.Ended(record, used, goes_on=next_step is not NextStep.END, next_step=words))
         if next_step is NextStep.END:
             self.membership.decide(outcome)
@@ -334,6 +329,39 @@ class Lead:
         for member, fault in faulty.items():
             is_the_verdict = outcome.cause is not None and outcome.cause.node_rank == member.assignment
             self.membership.dismiss(member, outcome if is_the_verdict and outcome.is_a_node_fault else fault)
+
+    def _next_step(
+        self, attempt: Attempt, record: AttemptRecord, outcome: Outcome, has_a_fault: bool
+    ) -> tuple[NextStep, Outcome]:
+        """With the job's outcome, if it ends here."""
+        settings, history = self._settings, self.membership.job_history
+        next_step = restarts.decide(
+            record.ended,
+            outcome,
+            resizable=self._topology.resizable,
+            restarts_left=settings.max_restarts - restarts.counted(history, record, settings),
+            has_leavers=attempt.has_leavers,
+        )
+        if has_a_fault and self._topology.nnodes_max == 1:  # there is no other node to wait for
+            next_step = NextStep.END
+        attempts, limit = (*history.attempts, record), settings.max_repeats
+        if next_step is NextStep.RESTART and limit and not has_a_fault and repeats.without_progress(attempts) >= limit:
+            why = f"--max-repeats ({limit}) ended the job, though restarts were left"
+            return NextStep.END, outcome.adding(*repeats.describe(attempts), why)
+        return next_step, outcome.adding(*repeats.describe(attempts)) if next_step is NextStep.END else outcome
+
+    def _prepare(self, attempt: Attempt, record: AttemptRecord) -> str:
+        """Settles when the next attempt starts, and whether a spare comes in. Returns that in words."""
+        history, words = self.membership.job_history, "forming the job again; this costs no restart"
+        if record.cost_a_restart:
+            words = f"restart {restarts.counted(history, record, self._settings) + 1} of {self._settings.max_restarts}"
+            if delay := forming.back_off((*history.attempts, record)):
+                self._not_before = self._now + delay
+                words += f" in {phrases.seconds(delay)}"
+        spares = [member for member in self._line_up() if member not in attempt.starts]
+        has_all_it_may = sum(not member.lost for member in attempt.members) == self._topology.nnodes_max
+        swap = self._spares.swap(record, attempt.members, spares if has_all_it_may else (), self._now)
+        return f"{swap}; {words}" if swap else words
 
     # Status
 
@@ -360,7 +388,7 @@ class Lead:
             view = overview.forming(number, job.present, snapshot.silent, self._topology, self._reason)
         slow = self._pace.findings if self._pace else ()
         view = overview.with_ranks(replace(view, findings=(*job.warnings, *slow, *view.findings)), snapshot.ranks)
-        view = overview.with_past(view, job.job_history, self._settings.max_restarts)
+        view = overview.with_past(view, job.job_history, self._settings)
         for member, ids in askers.items():
             for ask_id in ids:
                 self.outbox.tell([member], m.View(ask_id, view))

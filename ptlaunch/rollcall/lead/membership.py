@@ -109,7 +109,9 @@ class Membership:
 
     def _beat(self) -> m.Beat:
         is_stalled = self.attempt is not None and self.attempt.watch.stuck is not None
-        return m.Beat(memory_use=self.own.report.memory_use, is_stalled=is_stalled)
+        own = self.own.report
+        training = own.training if self.attempt and own.attempt == self.attempt.number else None
+        return m.Beat(memory_use=own.memory_use, is_stalled=is_stalled, training=training)
 
     def take_report(self, member: MemberRecord, report: m.Report, now: float) -> None:
         if report.state != member.report.state:
@@ -118,7 +120,10 @@ class Membership:
             self.warn(finding)
         if member is self.own and self._news.is_urgent(report.memory_use):
             self._outbox.tell(self._members.values(), replace(self._beat(), memory_use=report.memory_use))
+        has_first_saved = _has_saved(report) and not _has_saved(member.report)
         member.report = report
+        if member is self.own and has_first_saved:
+            self._outbox.tell(self._members.values(), self._beat())
         if self.attempt:
             self.attempt.heard(member, now)
         if report.unkillable:
@@ -401,3 +406,7 @@ class Membership:
             needs_one = outcome.is_a_node_fault and not (self._topology.resizable or self.attempt)
             next_step = "waits for its replacement" if needs_one else "goes on without it"
             self.warn(outcome.cause.adding(f"{member.host} was refused; the job {next_step}"))
+
+
+def _has_saved(report: m.Report) -> bool:
+    return report.training is not None and report.training.save is not None

@@ -1,11 +1,13 @@
 """The job as `ptlaunch status` and `ptlaunch stacks` show it."""
 
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.plan import Topology
 from ptlaunch.model.ranks import JobView, NodeView, RankView
+from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall.lead.attempt import Attempt
 from ptlaunch.rollcall.lead.roster import MemberRecord, absent_ranks
 from ptlaunch.rollcall.lead.surveys import merge_stacks
@@ -27,7 +29,7 @@ def running(attempt: Attempt, present: Sequence[MemberRecord], silent: set[Membe
     nodes += (_node(member, "spare", silent) for member in present if member not in attempt.starts)
     stuck = attempt.watch.stuck
     state = "stopping" if attempt.stop else "stalled" if stuck else "running"
-    finding = stuck or attempt.watch.no_progress  # a job may rightly wait for a service, so that is not `stalled`
+    finding = stuck or attempt.watch.stall or attempt.watch.no_progress
     return JobView(state, attempt.number, _in_order(nodes), findings=(finding,) if finding else ())
 
 
@@ -45,6 +47,7 @@ def with_ranks(job: JobView, ranks: Sequence[RankView]) -> JobView:
     return replace(job, ranks=bare, stacks=merge_stacks(ranks))
 
 
-def with_past(job: JobView, job_history: JobHistory, max_restarts: int) -> JobView:
+def with_past(job: JobView, job_history: JobHistory, settings: Settings) -> JobView:
     past = tuple(map(brief, job_history.attempts[-_MOST_PAST:]))
-    return replace(job, restarts_left=max(0, max_restarts - job_history.restarts), past=past)
+    counted = job_history.restarts_counted(settings.restart_window, time.time())
+    return replace(job, restarts_left=max(0, settings.max_restarts - counted), past=past)

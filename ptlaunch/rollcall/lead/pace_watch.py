@@ -1,6 +1,6 @@
 """Notices that an attempt is slow: gathers the members' windows, orders profiles, and tells all of the findings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ptlaunch.diagnosis.slow.rules import ProfileOrder, SlowJobRules
 from ptlaunch.diagnosis.slow.suspicions import JobWindow, Over
@@ -8,6 +8,7 @@ from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.pace import WINDOWS_IN_A_REPORT, NodeWindow, Profiles
 from ptlaunch.model.settings import Settings
+from ptlaunch.model.training import Training
 from ptlaunch.rollcall.lead.outbox import Outbox
 from ptlaunch.rollcall.lead.profiling import Profiling
 from ptlaunch.rollcall.lead.roster import MemberRecord
@@ -20,7 +21,13 @@ _MOST_NODES_AT_FULL_RATE = 1000
 
 class PaceWatch:
     def __init__(
-        self, attempt: int, members: Sequence[MemberRecord], settings: Settings, outbox: Outbox, profiling: Profiling
+        self,
+        attempt: int,
+        members: Sequence[MemberRecord],
+        settings: Settings,
+        outbox: Outbox,
+        profiling: Profiling,
+        training: Callable[[], Training | None] = lambda: None,
     ) -> None:
         assert settings.pace_window
         self._attempt = attempt
@@ -30,6 +37,7 @@ class PaceWatch:
         """The length of a window."""
         self._outbox = outbox
         self._profiling = profiling
+        self._training = training
         self._rules = SlowJobRules()
         self._gathering: dict[int, JobWindow] = {}
         self._owners: dict[int, MemberRecord] = {}
@@ -96,7 +104,7 @@ class PaceWatch:
     def _judge(self, order: ProfileOrder, found: Profiles) -> None:
         self._is_profiling = False
         if not self._is_over:
-            self._tell(self._rules.judge(order, found))
+            self._tell(self._rules.judge(order, found, self._training()))
 
     def _tell(self, news: Sequence[Finding | Over]) -> None:
         for one in news:

@@ -8,7 +8,9 @@ from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.ranks import MAIN_THREAD, SAMPLING_LAG, RankView
 from ptlaunch.model.settings import Settings
+from ptlaunch.rollcall.lead import missing_steps
 from ptlaunch.rollcall.lead.long_waits import LongWaits
+from ptlaunch.rollcall.lead.missing_steps import MissingSteps
 from ptlaunch.rollcall.lead.outbox import Judge, Outbox
 from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.lead.surveys import Done, merge_stacks
@@ -43,6 +45,10 @@ class Watch:
         self._warned_since = 0.0
         self._wants_stacks = False
         self._torchs_timeout = math.inf
+        self._steps = MissingSteps(
+            now, is_on=settings.stall_report is not None and "stall_report" not in settings.given
+        )
+        self._is_told_early = False
         self.long_waits = LongWaits()
         self.stall: Finding | None = None
         self.no_progress: Finding | None = None
@@ -53,7 +59,9 @@ class Watch:
 
     @property
     def stuck(self) -> Finding | None:
-        return self.mismatch or self.stall
+        """A stall that was told early counts only after --stall-report, since a liveness probe may end the pod."""
+        is_early = self._is_told_early and not self._overdue(self._settings.stall_report)
+        return self.mismatch or (None if is_early else self.stall)
 
     def still_since(self, now: float) -> float:
         """When the job last moved, in seconds since the epoch."""
@@ -65,11 +73,12 @@ class Watch:
     def heard(self, member: MemberRecord, now: float) -> None:
         self._moved = max(self._moved, now - member.report.still)
         self.long_waits.heard(member)
+        self._steps.heard(member, now)
 
     def tick(self, now: float) -> None:
         self._now = now
         # Transit time makes the same movement look a little later in each report.
-        if (self.stall or self.no_progress) and self._moved > self._warned_since + self._settings.patience / 2:
+        if (self.stall or self.no_progress) and self._moved > self._warned_since + self._patience / 2:
             self._resumed(self._moved - self._warned_since)
         odd_init = any(member.report.odd_init for member in self._members)
         if not odd_init:
@@ -79,7 +88,9 @@ class Watch:
         if now < self._next_survey:
             return
         hung = self._overdue(self._settings.hang_timeout)
-        unexplained = (odd_init and not self.mismatch) or self._overdue(self._settings.stall_report)
+        unexplained = (
+            (odd_init and not self.mismatch) or self._overdue(self._settings.stall_report) or self._lacks_steps
+        )
         if hung or (unexplained and not self.stall):
             self._next_survey = math.inf
             with_stacks, self._wants_stacks = hung or self._wants_stacks, False
@@ -87,6 +98,21 @@ class Watch:
 
     def _overdue(self, limit: float | None) -> bool:
         return limit is not None and self._now - self._moved >= limit
+
+    @property
+    def _lacks_steps(self) -> bool:
+        """True if the job has stood still for long, by the measure of its own steps."""
+        return self._steps.are_overdue(self._now) and self._overdue(self._steps.limit)
+
+    @property
+    def _patience(self) -> float:
+        """That after which the present trouble was told."""
+        return min(self._settings.patience, missing_steps.SHORTEST if self._is_told_early else math.inf)
+
+    def _told(self, finding: Finding) -> Finding:
+        self._warned_since = self._moved
+        self._is_told_early = self._lacks_steps and not self._overdue(self._settings.stall_report)
+        return self._dated(replace(finding, severity="warning", evidence=(*finding.evidence, *self._steps.evidence)))
 
     def _resumed(self, waited: float) -> None:
         text = f"progress has resumed after {phrases.seconds(waited)}"
@@ -102,7 +128,7 @@ class Watch:
         if not self.mismatch and (mismatch := self._judge.mismatch(ranks)):
             self.mismatch = mismatch.as_warning()
             self._outbox.tell(self._members, Notice(self.mismatch))
-        if not self._overdue(self._settings.patience):
+        if not (self._overdue(self._settings.patience) or self._lacks_steps):
             return
         may_end = has_stacks and self._overdue(self._settings.hang_timeout)
         if finding := self.mismatch or self._judge.stall(ranks, self._now - self._moved):
@@ -121,9 +147,8 @@ class Watch:
             self._end(finding, ranks)
         elif not self.stall:
             awaited = [view for view in ranks if view.rank == finding.rank]
-            self.stall = self._dated(finding.as_warning().adding(*_stack_lines(awaited)))
+            self.stall = self._told(finding).adding(*_stack_lines(awaited))
             self.no_progress = None
-            self._warned_since = self._moved
             timeouts = [group.timeout for view in ranks for group in view.sample.groups if group.timeout]
             self._torchs_timeout = min(timeouts, default=math.inf)
             if not self.mismatch:
@@ -140,12 +165,14 @@ class Watch:
         if may_end and (finding := self._judge.no_progress(ranks, settings.hang_timeout or math.inf)):
             self._end(finding, ranks)
             return
-        finding = self._judge.no_progress(ranks, settings.stall_report or math.inf)
+        limit = missing_steps.LEAST_IDLE if self._lacks_steps else settings.stall_report or math.inf
+        finding = self._judge.no_progress(ranks, limit)
         if finding and not (self.no_progress or self.stall):
-            self.no_progress = self._dated(finding.as_warning())
-            self._warned_since = self._moved
+            self.no_progress = self._told(finding)
             self._outbox.tell(self._members, Notice(self.no_progress))
-        elif self.no_progress and any(_has_worked(view, settings.patience) for view in ranks):
+        elif self.no_progress and any(
+            _has_worked(view, missing_steps.LEAST_IDLE if self._is_told_early else settings.patience) for view in ranks
+        ):
             text = "progress has resumed: the ranks are working again"
             self._outbox.tell(self._members, Notice(text=text, ends=self.no_progress.code))
             self.no_progress = None

@@ -127,6 +127,8 @@ class Member:
             case m.Beat():
                 self._leads_memory_use = message.memory_use
                 self.job_is_stalled = message.is_stalled
+                if self.state in _UNDER_THE_LEAD and message.training:
+                    self._current.leads_training = message.training
                 if message.urgent:
                     self.report(now)
             case m.Waiting():
@@ -381,16 +383,17 @@ class Member:
             return NextStep.END
         resizable = self._topology.resizable
         ended = restarts.ending_without_lead(outcome, resizable, self._settings)
+        duration = round(self._now - attempt.began, 3)
+        record = attempt.start.record(attempt.start.members, duration, ended, outcome, attempt.training)
         next_step = restarts.decide(
             ended,
             outcome,
             resizable=resizable,
-            restarts_left=assignment.max_restarts - used,
+            restarts_left=assignment.max_restarts - restarts.counted(self.job_history, record, self._settings),
             has_leavers=self._signal is not None,
         )
-        duration = round(self._now - attempt.began, 3)
-        record = attempt.start.record(attempt.start.members, duration, ended, outcome)
-        self.job_history = self.job_history.after(record, used + 1 if next_step is NextStep.RESTART else used)
+        record = replace(record, cost_a_restart=next_step is NextStep.RESTART)
+        self.job_history = self.job_history.after(record, used + record.cost_a_restart)
         return next_step
 
     def _redial(self) -> None:

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from ptlaunch.diagnosis.training import merging
 from ptlaunch.model.events import Awaited, Wait
 from ptlaunch.model.finding import Outcome
 from ptlaunch.model.plan import Assignment
+from ptlaunch.model.training import Training
 from ptlaunch.rollcall.member.orders import WorkersStatus
 from ptlaunch.rollcall.messages import Start, Stop
 
@@ -23,6 +25,12 @@ class OwnAttempt:
     verdict: Outcome | None = None
     """A verdict that came after the lead was lost, and is kept until the workers have ended."""
     next_port_check: float = math.inf
+    leads_training: Training | None = None
+
+    @property
+    def training(self) -> Training | None:
+        """As far as this node knows of it without the lead."""
+        return merging.merged([self.workers.report.training, self.leads_training])
 
     @property
     def assignment(self) -> Assignment:

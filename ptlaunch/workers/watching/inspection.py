@@ -117,7 +117,7 @@ async def _with_usage(found: Sequence[RankView], workers: Sequence[Rank], plan: 
     await asyncio.sleep(max(0.0, began + _CPU_WINDOW - clock()))
     result = []
     for view, worker, earlier in zip(found, workers, before, strict=True):
-        view = replace(view, pace=worker.pace(plan.settings.patience))
+        view = replace(view, pace=worker.pace(plan.settings.patience), steps=worker.steps)
         if earlier and (later := processes.usage(view.pid)):
             cpu_share = (later[0] - earlier[0]) / (clock() - began)
             view = replace(view, cpu_percent=round(100 * cpu_share, 1), memory_bytes=later[1])

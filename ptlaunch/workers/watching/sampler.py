@@ -1,6 +1,7 @@
 """Samples one Python process's main thread, through its probe."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from ptlaunch.probe import readings as questions
 
 _STILL = 2.0
 _LONGEST_HOLD = 10.0
+_FRESH = 0.7
 Taker = Callable[[StackSample], None]
 
 
@@ -45,7 +47,8 @@ class StackSampler:
             if now - self._asked_at < _LONGEST_HOLD:
                 self._takers.append(take)
         elif self._last and self._has_not_run(now):
-            take(replace(self._last, time=now))
+            self._last = replace(self._last, time=now)
+            take(self._last)
         else:
             self._takers = [take]
             self._asked_at = now
@@ -53,6 +56,13 @@ class StackSampler:
             self.question = self._ask(questions.STACK_SAMPLE | flags)
             if self.question:
                 self.question.add_done_callback(lambda answer: self._answered(answer.result(), is_asleep))
+
+    def recent(self, renews: bool) -> StackSample | None:
+        """The latest sample, unless it is old. With `renews`, one is taken if nobody else has asked lately."""
+        age = self._clock() - self._last.time if self._last else math.inf
+        if renews and age > _FRESH and not self.question:
+            self.stack_sample(lambda _: None)
+        return self._last if age <= 2 * _FRESH or (renews and self.question) else None
 
     def _has_not_run(self, now: float) -> bool:
         """True if the process has used no CPU since the last look, so that its probe need not be woken."""

@@ -1,0 +1,34 @@
+"""How long a process's steps take, from readings of its count."""
+
+import statistics
+from collections import deque
+
+from ptlaunch.model.training import Count
+
+_REMEMBERED = 31
+_LEAST_FOR_REGULAR = 5
+_MOST_SPREAD = 3.0
+"""Between the quickest and the slowest quarter."""
+
+
+class StepTimes:
+    def __init__(self) -> None:
+        self.count = Count()
+        self._lengths: deque[float] = deque(maxlen=_REMEMBERED)
+
+    def take(self, count: Count) -> None:
+        before, self.count = self.count, count
+        since, steps = (before.last_at, before.steps) if before.steps else (count.first_at, 1)
+        if count.steps > steps:
+            self._lengths.append((count.last_at - since) / (count.steps - steps))
+
+    @property
+    def usual(self) -> float | None:
+        return statistics.median_low(self._lengths) if self._lengths else None
+
+    @property
+    def is_regular(self) -> bool:
+        if len(self._lengths) < 2 or self.count.steps <= _LEAST_FOR_REGULAR:
+            return False
+        lengths, quarter = sorted(self._lengths), len(self._lengths) // 4
+        return lengths[-1 - quarter] <= _MOST_SPREAD * lengths[quarter]

@@ -1,0 +1,182 @@
+"""Looks for the first NaN or infinity in an optimizer's gradients and weights.
+
+A loss that is not finite spoils nearly every gradient, so one small parameter is checked in every step that can afford
+it, and all of them as often as that can be afforded. Under DDP that parameter's gradient is also seen before the
+all-reduce, which tells the rank where it began.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from collections import deque
+from time import monotonic
+from typing import Any
+
+from . import budget, tensors
+from .guard import Guard
+from .step_file import StepFile
+
+_SMALL = 2**14
+"""Elements."""
+_MOST_ON_THEIR_WAY = 64
+_MOST_BACKWARD_PASSES = 256
+
+
+class _Check:
+    """The largest magnitude in each of some tensors, at one step."""
+
+    def __init__(self, step: int, clean_at: int, subjects: list[tuple[str, str, Any]]) -> None:
+        """Each subject is what it is, its parameter's name, and the tensor."""
+        self.step = step
+        self.clean_at = clean_at
+        """The step of the check before it."""
+        by_kind: dict[object, list[tuple[str, str, Any]]] = {}
+        for subject in subjects:
+            by_kind.setdefault((subject[2].device, subject[2].dtype), []).append(subject)
+        self._labels = [(what, name) for same in by_kind.values() for what, name, _ in same]
+        self.has_own_gradients = ("own", "") in self._labels
+        self._copies = [tensors.Copy(_magnitudes([tensor for _, _, tensor in same])) for same in by_kind.values()]
+
+    def spoilt(self) -> list[tuple[str, str]] | None:
+        """None until the results are there."""
+        parts = [copy.values() for copy in self._copies]
+        if None in parts:
+            return None
+        values = [value for part in parts for value in part or ()]
+        return [self._labels[index] for index, value in enumerate(values) if not math.isfinite(value)]
+
+
+def _magnitudes(alike: list[Any]) -> Any:
+    torch = tensors.torch()
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(alike, math.inf))
+
+
+class _Watch:
+    """What is kept of one optimizer."""
+
+    def __init__(self, place: tuple[int, int] | None) -> None:
+        self.place = place
+        """The small parameter's group, and its index there."""
+        self.quick_at = self.whole_at = 0
+
+
+class Finiteness:
+    def __init__(self, file: StepFile, guard: Guard, models: list[Any]) -> None:
+        self._guard = guard
+        self._file = file
+        self._names = {id(weight): name for model in models for name, weight in model.module.named_parameters()}
+        self._watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
+        self._quick, self._whole = budget.Budget(), budget.Budget()
+        self._on_their_way: deque[_Check] = deque()
+        self._has_a_hook = False
+        self._own_gradients: list[Any] | None = None
+        """The magnitudes of this rank's own gradients in this step, or None if they are not being taken."""
+        self._is_done = False
+
+    def after_a_step(self, optimizer: Any, step: int) -> None:
+        if self._is_done or not (self._on_their_way or self._quick.allows() or self._whole.allows()):
+            return
+        if tensors.is_capturing():
+            return
+        began = monotonic()
+        if optimizer not in self._watches:
+            self._watches[optimizer] = self._watch(optimizer)
+        self._check_the_small_one(optimizer, step)
+        self._collect()
+        self._quick.spend(monotonic() - began)
+        if self._whole.allows() and not self._is_done:
+            self._check_all(optimizer, step)
+        self._own_gradients = [] if self._has_a_hook and self._quick.allows() and not self._is_done else None
+
+    def _watch(self, optimizer: Any) -> _Watch:
+        sizes = {
+            (group, index): max(_SMALL, weight.numel())
+            for group, settings in enumerate(optimizer.param_groups)
+            for index, weight in enumerate(settings["params"])
+            if weight.requires_grad and _readable(weight) is not None
+        }
+        place = min(sizes, key=sizes.__getitem__, default=None)
+        weight = _at(optimizer, place)
+        if id(weight) in self._names and tensors.is_plain(weight) and not (self._has_a_hook or _compiles_autograd()):
+            self._has_a_hook = True
+            weight.register_hook(
+                tensors.torch().utils.hooks.unserializable_hook(self._guard.hook(self._take_own_gradient))
+            )
+        return _Watch(place)
+
+    def _take_own_gradient(self, gradient: Any) -> None:
+        began, taken = monotonic(), self._own_gradients
+        if taken is not None and tensors.is_plain(gradient) and not tensors.is_capturing():
+            del taken[: -_MOST_BACKWARD_PASSES + 1]
+            taken.append(gradient.detach().abs().max())
+            self._quick.spend(monotonic() - began)
+
+    def _check_the_small_one(self, optimizer: Any, step: int) -> None:
+        watch = self._watches[optimizer]
+        weight = _at(optimizer, watch.place)
+        if weight is None or not (self._quick.allows() or self._own_gradients):
+            return
+        subjects = self._subjects(optimizer, [weight])
+        subjects += [("own", "", gradient) for gradient in self._own_gradients or ()]
+        self._queue(_Check(step, watch.quick_at, subjects))
+        self._quick.spend(budget.on_the_gpu(tensor for _, _, tensor in subjects))
+        watch.quick_at = step
+
+    def _check_all(self, optimizer: Any, step: int) -> None:
+        began, watch = monotonic(), self._watches[optimizer]
+        subjects = self._subjects(optimizer, [weight for group in optimizer.param_groups for weight in group["params"]])
+        self._queue(_Check(step, watch.whole_at, subjects))
+        self._collect()
+        self._whole.spend(monotonic() - began + budget.on_the_gpu(tensor for _, _, tensor in subjects))
+        watch.whole_at = step
+
+    def _subjects(self, optimizer: Any, weights: list[Any]) -> list[tuple[str, str, Any]]:
+        """A GradScaler hands a fused optimizer its overflows, for it to skip. So there only the weights count."""
+        kinds = ["weights"] if getattr(optimizer, "found_inf", None) is not None else ["gradients", "weights"]
+        subjects = [
+            (what, self._names.get(id(weight), ""), _readable(weight if what == "weights" else weight.grad))
+            for what in kinds
+            for weight in weights
+            if weight.requires_grad and weight.is_leaf
+        ]
+        return [subject for subject in subjects if subject[2] is not None]
+
+    def _queue(self, check: _Check) -> None:
+        if len(self._on_their_way) < _MOST_ON_THEIR_WAY:
+            self._on_their_way.append(check)
+
+    def _collect(self) -> None:
+        while self._on_their_way and (spoilt := self._on_their_way[0].spoilt()) is not None:
+            check = self._on_their_way.popleft()
+            if found := [label for label in spoilt if label[0] != "own"]:
+                self._tell(check, found[0], is_own=len(found) < len(spoilt))
+                return
+
+    def _tell(self, check: _Check, label: tuple[str, str], is_own: bool) -> None:
+        self._is_done = True
+        self._on_their_way.clear()
+        before_the_sum = is_own if check.has_own_gradients else None
+        found = {"step": check.step, "clean_at": check.clean_at, "what": label[0], "parameter": label[1]}
+        self._file.note(non_finite={**found, "in_own_gradient": before_the_sum})
+
+
+def _at(optimizer: Any, place: tuple[int, int] | None) -> Any:
+    try:
+        return optimizer.param_groups[place[0]]["params"][place[1]] if place else None
+    except IndexError:  # the script has changed its groups
+        return None
+
+
+def _readable(tensor: Any) -> Any:
+    """This rank's part of a tensor, or None if that is not plain numbers."""
+    own = getattr(tensor, "_local_tensor", tensor)
+    return own if tensors.is_plain(own) and own.is_floating_point() and own.element_size() > 1 else None
+
+
+def _compiles_autograd() -> bool:
+    """There a new hook would make a new graph."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("compiled_autograd"))

@@ -1,0 +1,103 @@
+"""Counts one process's steps, and notes when it saves and what it loads."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import weakref
+from time import monotonic, time
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from .. import stacks
+from .guard import Guard
+from .numbering import Numbering
+from .step_file import StepFile
+
+if TYPE_CHECKING:
+    from .numerics import Numerics
+
+_SERIALIZATION = "torch/serialization.py"
+_BETWEEN_NOTES_OF_A_SAVE = 0.2
+
+
+class Steps:
+    """Optimizers that each step once make one step together, as do one inside another and a class and its base."""
+
+    def __init__(self, file: StepFile, checks_numerics: bool) -> None:
+        self._file = file
+        self._checks_numerics = checks_numerics
+        self._count = 0
+        self._first_at = 0.0
+        self._stepping: set[int] = set()
+        self._of_this_step: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._numbering = Numbering(file)
+        self._numerics: Numerics | None = None
+        self._numerics_guard = Guard()
+        self._noted_save = (-1, 0.0)
+        self._newest_loaded = 0.0
+        self._last_load = 0
+
+    def begin(self, optimizer: Any) -> None:
+        if not self._count:
+            if stacks.caller(sys._getframe(), "checkpoint/state_dict.py", "_init_optim_state"):
+                return  # torch makes an empty step there, only so that the state exists
+            self._numbering.before_the_first_step(optimizer)
+        self._stepping.add(id(optimizer))
+        if self._numerics:
+            self._numerics_guard.call(self._numerics.before, optimizer)
+
+    def end(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._stepping:
+            return
+        self._stepping.discard(id(optimizer))
+        if not self._of_this_step or id(optimizer) in self._of_this_step:
+            self._of_this_step.clear()
+            self._count_one()
+        self._of_this_step[id(optimizer)] = optimizer
+        self._numbering.after(optimizer, self._count)
+        if self._checks_numerics:
+            self._numerics_guard.call(self._check_numerics, optimizer)
+
+    def _check_numerics(self, optimizer: Any) -> None:
+        if not self._numerics:
+            from .numerics import Numerics
+
+            self._numerics = Numerics(self._file, self._numerics_guard)
+        self._numerics.after(optimizer, self._count)
+
+    def _count_one(self) -> None:
+        now = monotonic()
+        self._count += 1
+        self._first_at = self._first_at or now
+        self._file.count(self._count, self._first_at, now)
+
+    def saves(self, frame: FrameType) -> None:
+        """Is called for each storage."""
+        step, noted_at = self._noted_save
+        if step == self._count and monotonic() < noted_at + _BETWEEN_NOTES_OF_A_SAVE:
+            return
+        call = stacks.caller(frame, _SERIALIZATION, "save")
+        if call and not _is_for_pickle(call):
+            self._noted_save = (self._count, monotonic())
+            self._file.note(saved_after=self._count, saved_at=time())
+
+    def loads(self, frame: FrameType) -> None:
+        """Is called for each storage. Only what comes before the first step can be a checkpoint to resume from."""
+        call = None if self._count else stacks.caller(frame, _SERIALIZATION, "load")
+        if not call or _is_for_pickle(call):
+            return
+        source = call.f_locals.get("f")
+        if hash(source) == self._last_load:
+            return
+        self._last_load = hash(source)
+        with contextlib.suppress(AttributeError, OSError, TypeError, ValueError):  # it need not be a file
+            written_at = os.stat(source if isinstance(source, (str, os.PathLike)) else source.fileno()).st_mtime  # type: ignore[union-attr]
+            self._newest_loaded = max(self._newest_loaded, written_at)
+            self._file.note(loaded_from=self._newest_loaded)
+
+
+def _is_for_pickle(call: FrameType) -> bool:
+    """A tensor is pickled through `torch.save`, as when it is sent to another rank."""
+    return call.f_back is not None and call.f_back.f_code.co_filename.endswith("torch/storage.py")

@@ -1,0 +1,40 @@
+"""Tells when a job whose steps were regular has made none for long, with nothing to explain that."""
+
+from ptlaunch.model import phrases
+from ptlaunch.model.training import Training
+from ptlaunch.rollcall.lead.roster import MemberRecord
+
+SHORTEST = 11.0
+_STEPS = 9
+"""Both leave time for the survey, so that the warning comes within 15 s or ten steps."""
+LEAST_IDLE = 3.0
+"""Seconds for which no rank may have worked, if none waits for another."""
+
+
+class MissingSteps:
+    def __init__(self, now: float, is_on: bool) -> None:
+        self._is_on = is_on
+        self._explained_at = now
+        self._latest = Training()
+
+    def heard(self, member: MemberRecord, now: float) -> None:
+        training = member.report.training
+        if training and training.steps:
+            self._explained_at = max(self._explained_at, now - training.unexplained)
+            if training.steps >= self._latest.steps:
+                self._latest = training
+
+    @property
+    def limit(self) -> float:
+        return max(SHORTEST, _STEPS * (self._latest.step_seconds or 0.0))
+
+    def are_overdue(self, now: float) -> bool:
+        return self._is_on and self._latest.is_regular and now - self._explained_at >= self.limit
+
+    @property
+    def evidence(self) -> list[str]:
+        if not self._latest.step_seconds:
+            return []
+        return [
+            f"the last step was {self._latest.number}, and steps took {phrases.step_time(self._latest.step_seconds)}"
+        ]
