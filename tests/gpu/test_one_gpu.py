@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab import steps
 from tests.lab.processes import TRAIN
 from tests.lab.scripts import line_of
 
@@ -51,6 +52,16 @@ def faulty(case, exit_code, code, *texts, limits=LIMITS, **facts):
     return Case(case, check, **facts)
 
 
+def stepping(name, *script, options=(), warnings=(), says="^weights", **facts):
+    def check(machine):
+        device = "--device=cuda" if machine.has_a_gpu else "--device=cpu"
+        job = machine.ptlaunch("--warm", *RANKS, "--check-numerics", *options, steps.JOB, device, *script)
+        job.succeeds(quietly=False).says(says)
+        assert set(job.warnings) - EXPECTED_WARNINGS == set(warnings), job
+
+    return Case(name, check, **facts)
+
+
 def nvml_agrees_with_torch(machine):
     plan = json.loads(machine.ptlaunch("plan", "--json").succeeds(quietly=False).out)
     assert plan["nproc_per_node"] == 1 and "GPUs" in plan["sources"]["nproc_per_node"], plan
@@ -71,17 +82,19 @@ def the_example_trains(machine):
     assert "training finished" in job.out and ("on cuda:0" in job.out) == machine.has_a_gpu, job
 
 
+RESUMING = ("--optimizer=fused", "--step=0.1", "--save-every=10", "--fault=kill", "--at=29")
+RESTART = ("--max-restarts=1",)
 STALL = (203, "collective-stalled")
 COMPILING = ("--stall-report=25", "--hang-timeout=30")
 """Ranks that compile may come to their first step far apart."""
 CASES = [
-    healthy("healthy_compiled", *COMPILING, needs_a_gpu=True),
+    healthy("healthy_compiled", "--check-numerics", *COMPILING, needs_a_gpu=True),
     faulty("compiled_loader", *STALL, ASLEEP, limits=COMPILING, needs_a_gpu=True),
     healthy("healthy"),
     healthy("healthy_fsdp", "--warm", *LIMITS),
     healthy("healthy_long_work", "--warm", *LIMITS),
     healthy("healthy_long_kernel", "--warm", *LIMITS, needs_a_gpu=True),
-    healthy("healthy_slow_capture", "--warm", *LIMITS, needs_a_gpu=True),
+    healthy("healthy_slow_capture", "--warm", "--check-numerics", *LIMITS, needs_a_gpu=True),
     faulty("loader", *STALL, f"is in the data loader at {ASLEEP}"),
     faulty("fsdp_loader", *STALL, ASLEEP),
     faulty("barrier", *STALL, "in barrier for rank 2"),
@@ -92,6 +105,15 @@ CASES = [
     faulty("kill", 137, "worker-signal", "SIGKILL"),
     faulty("oom", 1, "out-of-memory", "GPU memory", needs_a_gpu=True),
     faulty("assert", 1, "worker-exception", "device-side assert", needs_a_gpu=True, is_alone=True),
+    stepping("resumed", *RESUMING, options=RESTART, warnings=["worker-signal"], says="in steps that were done again"),
+    stepping("not-resumed", *RESUMING, "--resume=nothing", options=RESTART, warnings=["worker-signal", "not-resumed"]),
+    stepping("early-stall", "--fault=hang", "--pause=25", warnings=["collective-stalled"]),
+    stepping("evaluation", "--fault=evaluate", "--pause=18"),
+    stepping("nan", "--fault=nan", "--at=9", "--step=0.1", warnings=["non-finite"], says="in step 9, on rank 2"),
+    stepping("nudge", "--fault=nudge", warnings=["replicas-diverged"], says="rank 2 .* is the odd one"),
+    stepping("scaler", "--style=scaler", "--optimizer=fused"),
+    stepping("sharded", "--style=sharded"),
+    stepping("local-sgd", "--style=local-sgd"),
     Case("nvml", nvml_agrees_with_torch, needs_a_gpu=True),
     Case("doctor", doctor_sums),
     Case("example", the_example_trains),

@@ -59,6 +59,17 @@ class Browser:
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
+    def press(self, key, code, **more):
+        for kind in ("keyDown", "keyUp"):
+            self._call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=code, **more)
+
+    def touch(self, selector):
+        element = f"document.querySelector({selector!r})"
+        box = self.evaluate(f"{element}.scrollIntoView(), {element}.getBoundingClientRect().toJSON()")
+        middle = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        self._call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[middle])
+        self._call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+
     def screenshot(self, height=None):
         size = self._call("Page.getLayoutMetrics")["cssContentSize"]
         clip = size | {"scale": 1, "height": height or size["height"]}

@@ -98,7 +98,9 @@ class Node:
         self.paused_until = self.frozen_until = self.cut_until = 0.0
         """A pause is the launcher's alone, and a freeze takes the workers too."""
         if leads:
-            self.lead = Lead(self.member.introduction(""), shape, settings, verdict, lambda: 4000, self.now)
+            self.lead = Lead(
+                self.member.introduction(""), shape, settings, verdict, lambda: 4000, self.now, lambda: 1e9 + job.time
+            )
             self.member.became_lead(self.now)
 
     @property

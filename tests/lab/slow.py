@@ -44,6 +44,7 @@ def provoke(nodes, trouble, code):
         node.says(ENDS[code])
         assert findings(node) == [code] and "internal-error" not in node.warnings, repr(node)
     (text,) = texts
+    assert re.search(r"at step \d+, steps take [\d.]+ m?s, of which this costs", text), text
     return text
 
 

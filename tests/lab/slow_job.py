@@ -19,6 +19,7 @@ IS_LAST = RANK == WORLD_SIZE - 1
 DEVICE = "cuda" if "RIG_DIR" in os.environ else "cpu"
 STEP = float(os.environ.get("STEP", 0.05))
 WARM_UP = float(os.environ.get("WARM_UP", 25))
+VARIES = float(os.environ.get("VARIES", 0.05))
 leaked = []
 slow_steps = itertools.count()
 
@@ -54,7 +55,7 @@ def compute(seconds):
     if has("noisy") and random.random() < 0.1:
         time.sleep(random.expovariate(1 / seconds))
     if CASE not in ("noisy", "throttled"):
-        time.sleep(seconds * random.uniform(0.95, 1.05))  # computes
+        time.sleep(seconds * random.uniform(1 - VARIES, 1 + VARIES))  # computes
         return
     until = time.thread_time() + seconds / 4
     while time.thread_time() < until:
@@ -92,11 +93,13 @@ def after_a_step(step, age, model):
 def data_parallel():
     model = torch.nn.parallel.DistributedDataParallel(Net().to(DEVICE))
     loader = torch.utils.data.DataLoader(Data(), num_workers=int(os.environ.get("LOADERS", 0)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     began = time.monotonic()
     for step, batch in enumerate(loader):  # loads
         after_a_step(step, time.monotonic() - began, model)
         loss = model(batch.to(DEVICE, non_blocking=True))
         loss.backward()  # syncs on gloo
+        optimizer.step()
         if CASE == "straggler-compared":
             is_nonzero = not not loss  # noqa: F841, SIM208 (it waits in no call with a name)
         elif CASE != "straggler-unread" and not (CASE == "one-reads" and RANK):

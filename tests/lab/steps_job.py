@@ -18,6 +18,7 @@ from torch import nn
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--device", default="cpu")
+parser.add_argument("--backend", default="gloo")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--step", type=float, default=0.02, help="seconds")
 parser.add_argument("--optimizer", default="adam")
@@ -173,7 +174,7 @@ if __name__ == "__main__":
     if ARGS.device == "cuda":
         os.environ |= {"NCCL_HOSTID": f"host-of-rank-{RANK}", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("cpu:gloo,cuda:nccl" if ARGS.device == "cuda" else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if ARGS.device == "cuda" else ARGS.backend)
     train()
     gc.collect()  # a model that outlives the group keeps gloo's threads, which can abort Python's exit
     dist.barrier()

@@ -15,7 +15,7 @@ from ptlaunch.model.ranks import Pace
 from ptlaunch.model.vitals import Vitals
 from ptlaunch.report.metrics import Snapshot
 from tests.conftest import unavailable
-from tests.lab import scripts
+from tests.lab import scripts, steps
 from tests.lab.monitoring import await_stages, events_in, free_port, get, named, samples, scrape
 from tests.lab.processes import ROOT, patched, until
 
@@ -259,3 +259,10 @@ def test_promtool_accepts_the_rules_and_the_metrics_of_ranks(promtool):
     shares = [metrics["ptlaunch_rank_time_ratio", activity, "8"] for activity in ("working", "waiting", "loading")]
     assert shares == [0.625, 0.25, 0.125]
     assert [metrics["ptlaunch_slow", code] for code in ("straggler", "slow-input", "slowdown")] == [1, 0, 0]
+
+
+def test_each_ranks_steps_are_served(start):
+    port = free_port()
+    start("ptlaunch", f"--metrics-port={port}", steps.JOB, "--save-every=10", "--hold").says("^took step-60 ")
+    found = until(lambda: ("ptlaunch_rank_save_age_seconds", "0") in (found := scrape(port)) and found)
+    assert found["ptlaunch_rank_steps", "0"] >= 10 and found["ptlaunch_rank_step_seconds", "0"] >= 0.02

@@ -10,7 +10,8 @@ from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding
 from tests.conftest import unavailable
 from tests.lab.browser import Browser
-from tests.lab.histories import REAL, Job, large_job
+from tests.lab.histories import EPOCH, REAL, Job, large_job
+from tests.lab.processes import until
 
 HOSTILE = """</title></style></svg>"'><img src=x onerror="window.ran=1"><script>window.ran=1</script><!--&lt;"""
 MEASURE = """(() => {
@@ -76,7 +77,7 @@ def pages(tmp_path_factory):
     ("name", "colours", "rows"),
     [
         ("small", 4, ["node 0", "node 1"]),
-        ("large", 4, ["996 nodes alike", "node 3", "node 7", "node 11", "node 500", "node 500"]),
+        ("large", 4, ["node 500", "node 3", "node 11", "996 nodes alike", "node 7", "node 500"]),
         ("old", 1, ["bert-master-0", "bert-worker-0"]),
     ],
     ids=["2 nodes", "1000 nodes", "1f30203"],
@@ -100,6 +101,38 @@ def test_a_bar_lies_where_its_time_is(browser, tmp_path):
         ".map(one => one.matches('line') ? [0, one.parentNode.clientWidth] : [one.getBBox().x, one.getBBox().width])"
     )
     assert [round(200 * pixels / lane[1]) for pixels in (*attempt, *training)] == [20, 180, 50, 150]
+
+
+def test_a_hang_is_not_drawn_as_training(browser, tmp_path):
+    hang = Finding("collective-stalled", "1 of 2 ranks has waited 20 min", "", host="host-1", began_at=EPOCH + 100)
+    (tmp_path / "events").write_text("".join(Job(2).start(0, trains_after=0).finish(400, hang).lines))
+    browser.open(drawn(tmp_path / "page.html", tmp_path / "events"))
+    widths = "[...document.querySelectorAll('.nodes rect')].map(one => [one.classList[0], one.getAttribute('width')])"
+    assert browser.evaluate(widths) == [["training", "25.00%"], ["stalled", "75.00%"]] * 2
+
+
+def test_a_rows_details_open_by_key_and_by_touch(browser, pages):
+    browser.open(pages["small"], width=360)
+    shown = lambda: browser.evaluate("document.querySelector('.timeline').innerText")  # noqa: E731
+    assert "UTC" in shown() and "attempt 0," not in shown()
+    browser.press("Tab", 9)
+    browser.press("Enter", 13, text="\r")
+    assert "attempt 0," in shown() and "training, " not in shown()
+    browser.touch(".nodes rect.training")
+    until(lambda: "training, " in shown())
+
+
+def test_on_a_phone_each_cause_is_in_view_and_a_long_host_name_keeps_its_end(browser, tmp_path):
+    host = "a3-megagpu-8g-training-pool-us-central1-a-7f9c2b1e-very-long-name-of-a-node-0417"
+    cause = Finding("worker-exception", f"rank 1 (node 1, {host}) raised ValueError", "", host=host)
+    job = Job(1).add(0, 1, host).start(10).fail(100, cause).start(110).finish(200)
+    (tmp_path / "events").write_text("".join(job.lines))
+    browser.open(drawn(tmp_path / "page.html", tmp_path / "events"), width=360)
+    cut_off = """[...document.querySelectorAll('td, .label')].filter(one => one.innerText.includes('0417')).map(one => {
+      const text = document.createRange(); text.selectNodeContents(one);
+      return text.getBoundingClientRect().right > innerWidth;
+    })"""
+    assert browser.evaluate(cut_off) == [False] * 3
 
 
 @pytest.mark.quick

@@ -7,6 +7,7 @@ import pytest
 
 from ptlaunch.explain.history import folding, reader, words
 from ptlaunch.explain.history.account import accounts
+from ptlaunch.explain.history.costs import Costs
 from ptlaunch.explain.history.page import document
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome, terminated
@@ -41,7 +42,7 @@ def stages(node):
 
 
 def labels(run):
-    return [row.nodes[0].host if len(row.nodes) == 1 else len(row.nodes) for row in folding.rows(run)]
+    return [row.nodes[0].host if len(row.nodes) == 1 else len(row.nodes) for row in folding.rows(run, Costs(run))]
 
 
 @pytest.mark.parametrize(
@@ -190,8 +191,8 @@ def test_of_two_stragglers_only_the_one_that_caught_up_has_an_end(given):
 
 def test_a_large_job_folds_to_its_odd_nodes():
     job = large_job(40)
-    assert labels(run_in(job.lines)) == [36, "host-3", "host-7", "host-11", "host-20", "spare-0"]
-    assert labels(run_in(job.nodes[0].report())) == [36, "host-0", "host-3", "host-11", "host-20", "spare-0"]
+    assert labels(run_in(job.lines)) == ["host-20", "host-3", "host-11", 36, "host-7", "spare-0"]
+    assert labels(run_in(job.nodes[0].report())) == ["host-20", "host-3", "host-11", 36, "host-0", "spare-0"]
 
 
 def test_nodes_that_all_differ_still_fit():
@@ -199,7 +200,8 @@ def test_nodes_that_all_differ_still_fit():
     for node in job.nodes:
         node.emit(20, e.Found(Finding("shm-small", f"{node.host} has little", "", severity="warning", host=node.host)))
         node.end(100, Outcome(node.rank))
-    rows = folding.rows(run_in(job.lines))
+    run = run_in(job.lines)
+    rows = folding.rows(run, Costs(run))
     assert len(rows) < 20 and sum(len(row.nodes) for row in rows) == 60 and not rows[-1].is_alike
 
 
@@ -248,3 +250,49 @@ def test_without_the_roll_call_a_nodes_own_record_sets_no_clock_and_no_size():
     )
     run = run_in(early.nodes[0].lines, late.nodes[1].lines)
     assert [launcher.started_at - EPOCH for launcher in run.launchers] == [60, 0] and run.size == 2
+
+
+def page_of(*files):
+    return document.render(runs_in(*files), [], [])
+
+
+def test_the_host_that_cost_the_most_comes_first_among_many_harmless_ones():
+    job = Job(300).start(10)
+    for turn, node in enumerate([150, *range(250)]):
+        began, lasts = (100, 3 * 3600) if not turn else (12_000 + 50 * turn, 30)
+        slow = Finding("straggler", f"slow {turn}", "", (), "warning", node, node, f"host-{node}", cost=0.2)
+        job.nodes[0].emit(began, e.Found(slow))
+        job.nodes[0].emit(began + lasts, e.TroubleEnded("straggler", "over", node))
+    page = page_of(job.finish(30_000).lines)
+    assert labels(run_in(job.lines))[0] == "host-150" and page.index("host-") == page.index("host-150")
+    assert page.partition("<h2>Findings")[2].partition("<p>")[2].startswith("slow 0<")
+
+
+def test_nodes_that_lived_at_different_times_are_not_alike():
+    job = Job(20).start(10)
+    for number, came in enumerate((1000, 5000)):
+        job.add(came, 20, f"visitor-{number}", knows_its_rank=False).nodes.pop().end(came + 60, Outcome(143))
+    assert labels(run_in(job.finish(10_000).lines)) == [20, "visitor-0", "visitor-1"]
+
+
+def test_the_report_of_a_node_that_left_is_not_taken_for_the_job():
+    job = Job(4).start(10)
+    left = terminated(15, "host-2", 2)
+    job.fail(100, left.cause, "node-left", goes_on=False).end(100, left)
+    assert "ended on host-2" in page_of(job.nodes[2].report()) and "1 of the job's 4 nodes" in page_of(
+        job.nodes[2].report()
+    )
+    assert "was stopped" in page_of(job.lines) and "may have gone on" not in page_of(job.lines)
+
+
+def test_a_lost_lead_is_the_cause_though_no_attempt_ended():
+    job = Job(3).start(10)
+    job.nodes.pop(0)
+    (attempt,) = run_in(job.tell(500, e.LeadLost("host-0")).lines).attempts
+    assert (attempt.ending, attempt.cause.host, attempt.duration) == ("node-lost", "host-0", 490)
+
+
+def test_a_lost_lead_is_the_cause_of_a_job_that_never_formed_again():
+    gave_up = Outcome(200, Finding("master-unreachable", "the master cannot be reached", ""))
+    page = page_of(Job(3).start(10).lose(500, 0).end(1400, gave_up).lines)
+    assert page.index("node 0 (host-0) was lost") < page.index("the master cannot be reached")

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from ptlaunch.model import events
-from ptlaunch.model.finding import Finding
+from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.ranks import Failure
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.member.member import VERDICT_WAIT, Member
 from ptlaunch.rollcall.member.states import State
@@ -476,3 +477,41 @@ def test_an_elastic_job_outlives_evictions_anyway_and_gets_no_such_warning():
     job.add(1, settings=replace(job.settings, survive_eviction=False))
     job.run(3)
     assert len(job.host.lead.membership.attempt.members) == 2 and not job.host.lead.membership.warnings
+
+
+def fail_and_restart(job, node):
+    number = job.host.assignments[-1].attempt
+    rank = node.workers.assignment.node_rank
+    cause = Finding("worker-signal", f"rank {rank} crashed", "", rank=rank, node_rank=rank, host=node.name)
+    node.workers.failures = (Failure(Outcome(139, cause), "cause"),)
+    job.run_until(lambda: job.host.outcome or job.host.assignments[-1].attempt > number)
+    job.run(2)
+
+
+@pytest.mark.parametrize(
+    ("culprits", "members"),
+    [([1, 1], [0, 3, 2]), ([1], [0, 1, 2]), ([1, 2, 1], [0, 1, 2]), ([0, 0], [0, 1, 2]), ([1, 1, 2, 2], [0, 3, 4])],
+)
+def test_a_spare_takes_the_place_of_a_node_that_is_the_cause_twice_in_a_row(culprits, members):
+    job = formed(2, 3, max_restarts=9)
+    for rank in (3, 4):
+        job.add(rank)
+        job.run(3)
+    for culprit in culprits:
+        fail_and_restart(job, job.nodes[culprit])
+    training = sorted((node for node in job.nodes if node.workers), key=lambda node: node.workers.assignment.node_rank)
+    assert list(map(job.nodes.index, training)) == members
+    assert all(node.member.state is State.SPARE for node in job.nodes if node not in training)
+    job.finish()
+    assert codes(job) == [0] * 5
+
+
+@pytest.mark.parametrize(("window", "apart", "code"), [(100, 150, 0), (100, 20, 139), (None, 150, 139)])
+def test_old_failures_leave_the_budget(window, apart, code):
+    job = formed(max_restarts=1, restart_window=window)
+    for _ in range(3):
+        if not job.host.outcome:
+            fail_and_restart(job, job.nodes[1])
+            job.run(apart)
+    job.finish()
+    assert codes(job) == [code] * 3

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis.slow import lags, profiles, stack_samples, steps
+from ptlaunch.diagnosis.slow import evidence, lags, profiles, stack_samples, steps
 from ptlaunch.diagnosis.slow.suspicions import JobWindow
 from ptlaunch.host import cgroups
 from ptlaunch.model import codec
@@ -12,6 +12,7 @@ from ptlaunch.model.finding import Finding
 from ptlaunch.model.pace import Profile, Profiles, RankWindow, StackSample
 from ptlaunch.model.ranks import Frame, Group, JobView, Pace, RankView
 from ptlaunch.model.readings import RawStackSample
+from ptlaunch.model.training import Training
 from ptlaunch.report import profile, tables
 from ptlaunch.rollcall.member.common_time import CommonTime
 from tests.lab import paces
@@ -258,3 +259,25 @@ def test_cpu_throttling_in_both_versions_of_cgroups(tmp_path, line, folder):
     before = cgroups.cpu_throttling(tmp_path)
     stat.write_text("usage_usec 2\nnr_periods 200\nnr_throttled 115\n")
     assert cgroups.cpu_throttling(tmp_path).share_since(before) == 0.25
+
+
+def uneven_steps_of_two_seconds(seed, slower):
+    chance = random.Random(seed)
+    return lambda rank, *_: [(WORK, chance.uniform(1.4, 2.6)), (EXTRA, 2 * slower * (rank == 1))]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_steps_that_vary_by_a_third_make_no_straggler_in_thirty_runs(size):
+    assert not any(Job(size, uneven_steps_of_two_seconds(seed, 0), seed).run(600).story for seed in range(30))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rank_that_is_a_fifth_slower_still_shows_through_them(seed):
+    job = Job(4, uneven_steps_of_two_seconds(seed, 0.2), seed).run(600)
+    assert job.story == ["straggler"] and job.said[0][1].finding.rank == 1
+
+
+def test_a_slowness_is_given_in_steps():
+    slow = Finding("straggler", "", "", cost=0.25)
+    (line,) = evidence.with_steps(slow, Training(40, 800, step_seconds=2.0)).evidence
+    assert line == "at step 840, steps take 2.00 s, of which this costs 0.50 s"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ptlaunch.diagnosis.training import resuming
 from ptlaunch.diagnosis.training.resuming import Stretch
+from ptlaunch.model.finding import STALLS
 from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.training import Ledger, Loss, Spent, Use
 
@@ -33,8 +34,8 @@ class _Kept:
 class _Books:
     def __init__(self, attempts: Sequence[AttemptRecord]) -> None:
         self.seconds = dict.fromkeys(Use, 0.0)
-        self.lost_by: dict[int, float] = defaultdict(float)
-        """By the number of the attempt whose end it is owed to."""
+        self.lost_by: dict[int | None, float] = defaultdict(float)
+        """By the number of the attempt whose end it is owed to, if any."""
         self.doubtful = 0.0
         stretches = list(resuming.stretches(attempts))
         self._has_steps = bool(stretches)
@@ -69,7 +70,8 @@ class _Books:
         self.seconds[Use.COMPILING] += spent.compiling
         self.seconds[Use.SAVING] += spent.saving
         self.seconds[Use.UNKNOWN] += spent.unknown + (0.0 if self._has_steps else spent.preparing)
-        self._lose(Use.STALLED, spent.stalled, record)
+        is_the_causes = record.cause is not None and record.cause.code in (*STALLS, "node-lost")
+        self._lose(Use.STALLED, spent.stalled, record if is_the_causes else None)
         length = max(record.duration, spent.total)
         unseen = length - spent.total
         if not later:
@@ -82,9 +84,9 @@ class _Books:
         between = max(0.0, (later.started_at or 0.0) - (record.started_at or 0.0) - length)
         self._lose(Use.RECOVERING, spent.ending + between + (unseen if record.training else 0.0), record)
 
-    def _lose(self, use: Use, seconds: float, owed_to: AttemptRecord) -> None:
+    def _lose(self, use: Use, seconds: float, owed_to: AttemptRecord | None) -> None:
         self.seconds[use] += seconds
-        self.lost_by[owed_to.attempt] += seconds
+        self.lost_by[owed_to.attempt if owed_to else None] += seconds
 
 
 def _undo(kept: list[_Kept], step: int | None) -> float:
@@ -104,7 +106,7 @@ def of(attempts: Sequence[AttemptRecord], waited: float, lived: float, goes_on: 
     return Ledger(books.seconds, _losses(attempts, books.lost_by), sum(books.lost_by.values()), is_whole)
 
 
-def _losses(attempts: Sequence[AttemptRecord], lost_by: dict[int, float]) -> tuple[Loss, ...]:
+def _losses(attempts: Sequence[AttemptRecord], lost_by: dict[int | None, float]) -> tuple[Loss, ...]:
     """The dearest first."""
     by_cause: dict[tuple[str, str | None], list[float]] = defaultdict(list)
     for record in attempts:

@@ -28,7 +28,9 @@ def _kind(record: AttemptRecord) -> object:
 
 def _without_particulars(cause: Finding) -> str:
     message = _WHO.sub("", cause.message)
-    return _NUMBER.sub("", message.replace(cause.host, "") if cause.host else message)
+    if cause.host:
+        message = re.sub(rf"\b{re.escape(cause.host)}\b", "", message)
+    return _NUMBER.sub("", message)
 
 
 def _alike(attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:

@@ -9,10 +9,11 @@ from functools import cached_property
 from ptlaunch.explain.history import clocks, nodes, runs
 from ptlaunch.explain.history.nodes import Node
 from ptlaunch.explain.history.records import MOST_ATTEMPTS, Attempt, Launcher, Period, Sighting
-from ptlaunch.model.finding import Outcome
+from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
 from ptlaunch.model.timeline import Stage
 
 _NEARLY_ALL = 0.95
+_OF_A_LEAVER = ("terminated", "node-lost", "internal-error", *NODE_FAULTS)
 
 
 def accounts(launchers: Iterable[Launcher]) -> list["Account"]:
@@ -53,14 +54,25 @@ class Account:
         by_number: dict[int, Attempt] = {}
         for launcher in self.launchers:
             for attempt in launcher.attempts:
-                known = by_number.setdefault(attempt.number, attempt)
-                if attempt.cause and not known.cause:  # without the roll call, each node has its own record
+                known: Attempt | None = by_number.setdefault(attempt.number, attempt)
+                if attempt.cause and not (known and known.cause):  # without the roll call, each node has its own record
                     by_number[attempt.number] = attempt
         for launcher in self.launchers:
             if (assignment := launcher.last_assignment) and assignment.attempt not in by_number:
                 by_number[assignment.attempt] = _not_seen_to_end(launcher)
+        for launcher in self.launchers:
+            if launcher.lost_its_lead and (known := by_number.get(launcher.lost_its_lead[0])) and not known.ending:
+                by_number[known.number] = self._without_its_lead(known, launcher)
         attempts = [by_number[number] for number in sorted(by_number)[-MOST_ATTEMPTS:]]
         return attempts if self.has_clock else _end_to_end(attempts)
+
+    def _without_its_lead(self, attempt: Attempt, member: Launcher) -> Attempt:
+        assert member.lost_its_lead
+        _, when, words = member.lost_its_lead
+        leads = (one for one in self.launchers if one.last_assignment and one.last_assignment.node_rank == 0)
+        cause = Finding("node-lost", words, "", node_rank=0, host=next((one.host for one in leads), None))
+        duration = max(0.0, member.on_leads_clock(when) - (attempt.started_at or 0.0))
+        return replace(attempt, duration=duration, ending="node-lost", cause=cause)
 
     @property
     def attempt_count(self) -> int:
@@ -85,6 +97,26 @@ class Account:
     @property
     def size(self) -> int:
         return max((attempt.nnodes or len(attempt.members) for attempt in self.attempts), default=0)
+
+    @cached_property
+    def recorder(self) -> Launcher | None:
+        """The launcher whose account of the time is taken for the job's: the fullest, if it covers the run."""
+        fullest = max(self.launchers, key=lambda launcher: (_latest_attempt(launcher), sum(launcher.uses.values())))
+        began = min((one.started_at for one in self.attempts if one.started_at is not None), default=self.start)
+        return fullest if fullest.uses and sum(fullest.uses.values()) >= _NEARLY_ALL * (self.end - began) else None
+
+    @property
+    def recorded_nodes(self) -> int:
+        return sum(bool(node.lives) for node in self.nodes)
+
+    @cached_property
+    def is_partial(self) -> bool:
+        """True if the job may have gone on beyond these records: they have no end, or only that of a node that left."""
+        if not self.has_clock or self.recorded_nodes >= self.size:
+            return False
+        cause = self.outcome.cause if self.outcome else None
+        is_of_leavers = cause is not None and all(launcher.host == cause.host for launcher in self.launchers)
+        return not self.outcome or bool(is_of_leavers and cause and cause.code in _OF_A_LEAVER)
 
     @cached_property
     def witnesses(self) -> list[Node]:
@@ -132,7 +164,7 @@ class Account:
                 sighting = causes.setdefault((cause.code, cause.message), Sighting(cause.as_warning()))
                 sighting.count += 1
                 if self.has_clock and attempt.ended_at is not None:
-                    sighting.periods.append(Period(attempt.ended_at))
+                    sighting.periods.append(Period(attempt.ended_at, None, cause.began_at))
         return causes
 
 
@@ -179,7 +211,7 @@ def _merged(known: Sighting | None, own: Sighting, launcher: Launcher) -> Sighti
     """The times are those of the node that saw the most, and an error outranks a warning."""
     if known is None or _extent(own) > _extent(known):
         moved = launcher.on_leads_clock
-        periods = [Period(moved(one.started_at), one.ended_at and moved(one.ended_at)) for one in own.periods]
+        periods = [Period(moved(x.started_at), x.ended_at and moved(x.ended_at), x.began_at) for x in own.periods]
         best = replace(own, periods=periods)
     else:
         best = known

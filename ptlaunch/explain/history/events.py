@@ -77,6 +77,9 @@ def _apply(event: Fields, name: str, launcher: Launcher) -> None:
         case "finding-ended":
             code = event.needed("code", event.text("code", 60))
             launcher.sightings.end(TroubleEnded(code, event.text("message") or "", event.integer("rank")), now)
+        case "lead-lost":
+            words = (event.text("message") or "").removeprefix("stopping the workers: ")
+            launcher.lost_its_lead = (event.integer("attempt") or 0, now, words)
         case "dropped":
             launcher.events_dropped += event.integer("events") or 0
         case "ended":
@@ -100,7 +103,7 @@ def _end_attempt(event: Fields, launcher: Launcher) -> None:
 
 def _end(event: Fields, launcher: Launcher) -> None:
     outcome = event.needed("exit_code", event.outcome())
-    launcher.stated_totals = event.totals()
+    launcher.stated_totals, launcher.uses, launcher.losses = event.totals(), event.uses(), event.losses()
     launcher.outcome = outcome
     if outcome.cause:
         launcher.sightings.add_verdict(outcome.cause, launcher.track.now)

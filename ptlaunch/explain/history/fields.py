@@ -12,6 +12,7 @@ from ptlaunch.explain.history.records import Attempt
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.phrases import printable
 from ptlaunch.model.timeline import Stage
+from ptlaunch.model.training import Loss, Use
 
 _T = TypeVar("_T")
 _H = TypeVar("_H", bound=Hashable)
@@ -19,6 +20,7 @@ _LONGEST_NAME = 253
 _LONGEST_TEXT = 1000
 _MOST_EVIDENCE = 30
 _MOST_VERSIONS = 8
+_MOST_LOSSES = 100
 _LARGEST_NUMBER = 10**9
 _YEARS = range(1970, 3000)
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d)(\.\d{1,12})?(Z|[+-]\d\d:\d\d)?")
@@ -91,6 +93,17 @@ class Fields:
         part = self.part("seconds_by_stage")
         return {stage: part.seconds(stage.value) or 0.0 for stage in Stage} if part else None
 
+    def uses(self) -> dict[Use, float]:
+        part = self.part("seconds_by_use")
+        return {use: part.seconds(use.value) or 0.0 for use in Use} if part else {}
+
+    def losses(self) -> tuple[Loss, ...]:
+        return _shared(tuple(part._loss() for part in self.parts("losses")[:_MOST_LOSSES]))
+
+    def _loss(self) -> Loss:
+        code = self.needed("code", self.text("code", 60))
+        return Loss(code, self.name("host"), self.integer("times") or 0, self.seconds("seconds") or 0.0)
+
     def finding(self) -> Finding:
         evidence = self._list_of("evidence", str, "a list of texts")[:_MOST_EVIDENCE]
         found = Finding(
@@ -102,8 +115,10 @@ class Fields:
             rank=self.integer("rank"),
             node_rank=self.integer("node_rank"),
             host=self.name("host"),
+            began_at=self.time("began_at"),
+            cost=min(1.0, self.seconds("cost") or 0.0) or None,
         )
-        return _shared(found)
+        return _shared((found, found.began_at, found.cost))[0]  # findings are equal whatever those are
 
     def cause(self) -> Finding | None:
         part = self.part("cause")

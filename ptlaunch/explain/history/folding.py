@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ptlaunch.explain.history.account import Account
+from ptlaunch.explain.history.costs import Costs
 from ptlaunch.explain.history.nodes import Node
 
 _UNFOLDED = 12
@@ -16,6 +17,7 @@ _SAMPLES = 200
 _TOLERANCES = (6, 12, 24, 48)
 """The samples in which two nodes may differ and be alike. Each is tried until the groups are few enough."""
 _ENOUGH_GROUPS = 6
+_OVERLAP = 0.75
 
 
 @dataclass(frozen=True)
@@ -30,21 +32,23 @@ class Row:
         return by_start[len(by_start) // 2]
 
 
-def rows(account: Account) -> list[Row]:
+def rows(account: Account, costs: Costs) -> list[Row]:
+    """Of a large job, the node that cost the most comes first."""
     if len(account.nodes) <= _UNFOLDED:
         return [Row([node]) for node in account.nodes]
-    blamed = _blamed(account)
+    blamed = _blamed(account, costs)
     groups = _groups([node for node in account.nodes if node not in blamed], account)
     groups.sort(key=len, reverse=True)
-    odd = {*blamed, *(group[0] for group in groups[:_MOST_GROUPS] if len(group) == 1)}
-    shown = [Row(group) for group in groups[:_MOST_GROUPS] if len(group) > 1]
+    odd = {group[0] for group in groups[:_MOST_GROUPS] if len(group) == 1}
+    shown = [Row([node]) for node in blamed]
+    shown += [Row(group) for group in groups[:_MOST_GROUPS] if len(group) > 1]
     shown += [Row([node]) for node in account.nodes if node in odd]
     rest = [node for group in groups[_MOST_GROUPS:] for node in group]
     return [*shown, Row(rest, is_alike=len(rest) == 1)] if rest else shown
 
 
-def _blamed(account: Account) -> list[Node]:
-    """Those that ended the most attempts, then those that a finding singles out."""
+def _blamed(account: Account, costs: Costs) -> list[Node]:
+    """Those that cost the most, then those that ended the most attempts, then those that a finding singles out."""
     causes = [attempt.cause for attempt in account.attempts] + [account.outcome and account.outcome.cause]
     endings = Counter(cause.host for cause in causes if cause)
     hosts_by_code: dict[str, set[str | None]] = defaultdict(set)
@@ -52,9 +56,9 @@ def _blamed(account: Account) -> list[Node]:
         hosts_by_code[sighting.finding.code].add(sighting.finding.host)
     mentions = Counter(host for hosts in hosts_by_code.values() if len(hosts) <= _MOST_BLAMED for host in hosts)
     sharing = Counter(node.host for node in account.nodes)
-    named = [node for node in account.nodes if endings[node.host] or mentions[node.host]]
+    named = [node for node in account.nodes if costs.by_host[node.host] or endings[node.host] or mentions[node.host]]
     named = [node for node in named if sharing[node.host] <= _MOST_BLAMED]
-    named.sort(key=lambda node: (endings[node.host], mentions[node.host]), reverse=True)
+    named.sort(key=lambda node: (costs.by_host[node.host], endings[node.host], mentions[node.host]), reverse=True)
     return named[:_MOST_BLAMED]
 
 
@@ -80,12 +84,21 @@ def _alike(nodes: Sequence[Node], samples: dict[Node, str], tolerance: int) -> l
     groups: list[list[Node]] = []
     for node in nodes:
         for group in groups[: 2 * _MOST_GROUPS]:
-            if sum(map(operator.ne, samples[node], samples[group[0]])) <= tolerance:
+            differences = sum(map(operator.ne, samples[node], samples[group[0]]))
+            if differences <= tolerance and _lived_together(node, group[0]):
                 group.append(node)
                 break
         else:
             groups.append([node])
     return groups
+
+
+def _lived_together(node: Node, other: Node) -> bool:
+    """Two short lives differ in few samples, wherever they lie. Nodes of one kind have equally many."""
+    return all(
+        min(end, others_end) - max(start, others_start) >= _OVERLAP * max(end - start, others_end - others_start)
+        for (start, end), (others_start, others_end) in zip(node.lives, other.lives, strict=True)
+    )
 
 
 def _samples(node: Node, start: float, end: float) -> str:

@@ -7,6 +7,7 @@ from ptlaunch.explain.history.track import Track
 from ptlaunch.model.events import TroubleEnded
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.timeline import Stage
+from ptlaunch.model.training import Loss, Use
 
 MOST_ATTEMPTS = 5000
 _MOST_FINDINGS = 200
@@ -51,6 +52,8 @@ class Assignment:
 class Period:
     started_at: float
     ended_at: float | None = None
+    began_at: float | None = None
+    """The trouble itself, by the lead's clock."""
 
 
 @dataclass(slots=True)
@@ -65,6 +68,11 @@ class Sighting:
     """What was said when it ended."""
     nodes: int = 1
 
+    @property
+    def lasted(self) -> float:
+        """As far as its ends are known."""
+        return sum(period.ended_at - period.started_at for period in self.periods if period.ended_at)
+
 
 class Sightings:
     def __init__(self) -> None:
@@ -76,7 +84,7 @@ class Sightings:
         sighting = self._sighting_of(finding)
         sighting.count += 1
         if when is not None:
-            sighting.periods.append(Period(when, ended_at))
+            sighting.periods.append(Period(when, ended_at, finding.began_at))
             del sighting.periods[1:-_MOST_PERIODS]
             self._open = [*self._open[-_MOST_FINDINGS:], sighting]
 
@@ -108,11 +116,13 @@ class Sightings:
         return sighting
 
     def _make_room(self) -> None:
-        """Forgets the oldest of the commonest code, so that a flood does not push out what is rare."""
+        """Forgets the shortest, else the oldest, of the commonest code. So a flood pushes out nothing rare or long."""
         if len(self.by_message) < _MOST_FINDINGS:
             return
         [(commonest, _)] = Counter(code for code, _ in self.by_message).most_common(1)
-        del self.by_message[next(key for key in self.by_message if key[0] == commonest)]
+        lasting = set(map(id, self._open))
+        same = {key: one for key, one in self.by_message.items() if key[0] == commonest}
+        del self.by_message[min(same, key=lambda key: (id(same[key]) in lasting, same[key].lasted))]
         self.left_out += 1
 
 
@@ -138,6 +148,11 @@ class Launcher:
     outcome: Outcome | None = None
     stated_totals: dict[Stage, float] | None = None
     """Its own count, which covers spans that the file no longer has."""
+    uses: dict[Use, float] = field(default_factory=dict)
+    losses: tuple[Loss, ...] = ()
+    """Its account of the job's time, if it has given one."""
+    lost_its_lead: tuple[int, float, str] | None = None
+    """In which attempt, when, and in what words."""
     ahead: float | None = None
     """How far its clock is ahead of the lead's, if that is known."""
     events_dropped: int = 0

@@ -21,6 +21,8 @@ def launcher_of(report: Fields) -> Launcher:
         versions=report.versions(),
         outcome=report.outcome(),
         stated_totals=report.totals(),
+        uses=report.uses(),
+        losses=report.losses(),
     )
     launcher.attempts.extend(part.attempt() for part in report.parts("attempts"))
     _read_findings(report, launcher)

@@ -37,6 +37,8 @@ def result(account: Account) -> str:
     """Follows `the job`."""
     outcome, attempts = account.outcome, account.attempt_count
     restarts = f" after {counted(attempts - 1, 'restart')}" if attempts > 1 else ""
+    if outcome and account.is_partial:
+        return f"ended on {account.launchers[0].host}{restarts}, with exit code {outcome.exit_code}"
     if not outcome:
         return f"has no recorded end{restarts}"
     if not outcome.exit_code:
@@ -46,6 +48,8 @@ def result(account: Account) -> str:
 
 
 def time_spent(account: Account) -> str:
+    if account.recorder:
+        return ", ".join(f"{use.value} {length(seconds)}" for use, seconds in account.recorder.uses.items() if seconds)
     return ", ".join(f"{stage.value} {length(seconds)}" for stage, seconds in account.seconds_by_stage.items())
 
 
@@ -53,7 +57,12 @@ def caveats(account: Account) -> list[str]:
     """What a reader must know to trust the rest."""
     launchers = account.launchers
     found = []
-    if not account.outcome:
+    if account.is_partial:
+        found.append(
+            f"This is only what {account.recorded_nodes} of the job's {account.size} nodes recorded, up to"
+            f" {date(account.end)} UTC. The job may have gone on; the other nodes' files say how it ended."
+        )
+    elif not account.outcome:
         found.append("The job still ran when this was written, or its launchers were killed.")
     if not account.has_clock:
         found.append("This report is from an earlier ptlaunch, which recorded durations, but no clock times or stages.")

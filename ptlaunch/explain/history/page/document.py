@@ -9,9 +9,10 @@ from xml.etree.ElementTree import Element, tostring
 from ptlaunch import __version__
 from ptlaunch.explain.history import words
 from ptlaunch.explain.history.account import Account
+from ptlaunch.explain.history.costs import Costs
 from ptlaunch.explain.history.page import attempts, findings, time_spent, timeline
 from ptlaunch.explain.history.page.markup import Child, notes, table, tag
-from ptlaunch.model import phrases
+from ptlaunch.model import exits, phrases
 
 DOCTYPE = "<!DOCTYPE html>"
 _MOST_DRAWN = 10
@@ -70,21 +71,32 @@ def _index(accounts: Sequence[Account], drawn: Sequence[int]) -> Element:
 
 
 def _run(account: Account, place: int) -> Element:
-    cause = account.outcome.cause if account.outcome else None
     has_lasted = bool(account.attempts) or account.end - account.start >= 1
+    costs = Costs(account)
     return tag(
         "div",
         tag("h1", words.job(account), " ", tag("span", words.result(account), css=_tone(account))),
         tag("p", " · ".join(_facts(account)), css="facts"),
         notes(words.caveats(account)),
-        findings.card(cause, "the cause") if cause else None,
-        time_spent.section(account) if has_lasted else None,
-        timeline.section(account) if has_lasted else None,
+        *_causes(account),
+        time_spent.section(account, costs) if has_lasted else None,
+        timeline.section(account, costs) if has_lasted else None,
         attempts.section(account),
-        findings.section(account),
+        findings.section(account, costs),
         css="run",
         id=f"run-{place}",
     )
+
+
+def _causes(account: Account) -> list[Element]:
+    """A job that could not form again, or has no recorded end, owes that to what ended its last attempt."""
+    cause = account.outcome.cause if account.outcome else None
+    last = account.attempts[-1] if account.attempts else None
+    has_formed_no_more = account.outcome is None or account.outcome.exit_code == exits.NOT_FORMED
+    if last and last.cause and has_formed_no_more and last.cause != cause:
+        first = findings.card(last.cause, "the cause" if cause else f"ended attempt {last.number}")
+        return [first, findings.card(cause, "then")] if cause else [first]
+    return [findings.card(cause, "the cause")] if cause else []
 
 
 def _facts(account: Account) -> list[str]:
@@ -98,6 +110,6 @@ def _facts(account: Account) -> list[str]:
 
 
 def _tone(account: Account) -> str:
-    if not account.outcome:
+    if not account.outcome or account.is_partial:
         return "neutral"
     return "bad" if account.outcome.exit_code else "good"

@@ -25,8 +25,11 @@ def tag(name: str, *children: Child, css: str = "", **attributes: object) -> Ele
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[Child]]) -> Element:
+    """On a narrow screen each row is a block, in which a cell has its head before it."""
     head = tag("thead", tag("tr", *(tag("th", text, scope="col") for text in heads)))
-    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    body = tag("tbody")
+    for row in rows:
+        body.append(tag("tr", *(tag("td", cell, data_head=text) for text, cell in zip(heads, row, strict=True))))
     return tag("div", tag("table", head, body), css="wide")
 
 

@@ -1,5 +1,7 @@
 """What is drawn in the timeline's lanes. However long the run, a lane has a bounded number of shapes."""
 
+import bisect
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element
 
@@ -9,6 +11,7 @@ from ptlaunch.explain.history.page.axis import Axis
 from ptlaunch.explain.history.page.markup import percent, tag
 from ptlaunch.explain.history.records import Attempt, Sighting
 from ptlaunch.explain.history.track import Piece
+from ptlaunch.model.timeline import Stage
 
 _MOST_BARS = 120
 _THINNEST = 0.0015
@@ -21,7 +24,11 @@ _OUTLINES = {
     "vanished": "M-4-4 4 4M4-4-4 4",
     "exited": "M-4-4H4V4H-4Z",
 }
+_MAY_STALL = (Stage.TRAINING, Stage.WAITING)
 _HARMLESS = ("node-joined", "node-left", "terminated", None)
+
+Spans = Sequence[tuple[float, float]]
+"""In order, and apart."""
 
 
 def mark(kind: str, place: float, hover: str = "") -> Element:
@@ -61,21 +68,24 @@ def _attempts_as_ticks(shown: Sequence[Attempt], axis: Axis) -> Iterator[Element
         yield _bar(f"tick {tone(attempt)}", attempt.ended_at, attempt.ended_at, axis)
 
 
-def node(drawn: Node, axis: Axis) -> Iterator[Element]:
+def node(drawn: Node, axis: Axis, stalls: Spans) -> Iterator[Element]:
     yield from _membership(drawn.attempts, axis)
     pieces = drawn.pieces
     if len(pieces) > _MOST_BARS:
         pieces = track.coarsened(pieces, axis.seconds / _MOST_BARS)
     for piece in pieces:
-        yield from _piece(piece, axis)
+        for part in _without(piece, stalls):
+            yield from _piece(part, axis)
+    for start, end in _joined(_stalls_of(drawn, stalls), axis):
+        yield _bar("stalled", start, end, axis, f"stalled, {words.length(end - start)}")
     marks = [
-        (axis.place(when), "vanished", "the launcher's record stops without an end")
+        (when, "vanished", "the launcher's record stops without an end")
         if code is None
-        else (axis.place(when), "exited", f"exit code {code}")
+        else (when, "exited", f"exit code {code}")
         for when, code in drawn.exits
         if code != 0
     ]
-    yield from _spaced(marks)
+    yield from _spaced(marks, axis)
 
 
 def findings(sightings: Iterable[Sighting], axis: Axis) -> Iterator[Element]:
@@ -83,12 +93,44 @@ def findings(sightings: Iterable[Sighting], axis: Axis) -> Iterator[Element]:
     for sighting in sightings:
         finding = sighting.finding
         for period in sighting.periods:
-            marks.append((axis.place(period.started_at), str(finding.severity), finding.message[:200]))
+            marks.append((period.started_at, str(finding.severity), finding.message[:200]))
             if period.ended_at is not None:
                 periods.append((period.started_at, period.ended_at))
     for start, end in _joined(sorted(periods), axis):
-        yield _bar("period", start, end, axis, words.length(end - start), top=0.35, height=0.3)
-    yield from _spaced(sorted(marks, key=lambda one: one[1] == "error"))
+        yield _bar("period", start, end, axis, f"lasted {words.length(end - start)}", top=0.35, height=0.3)
+    yield from _spaced(sorted(marks, key=lambda one: one[1] == "error"), axis)
+
+
+def seconds_within(pieces: Iterable[Piece], stage: Stage, spans: Spans) -> float:
+    index, total = track.STAGES.index(stage), 0.0
+    for piece in pieces:
+        if length := piece.end - piece.start:
+            total += piece.seconds[index] * sum(end - start for start, end in _within(spans, piece)) / length
+    return total
+
+
+def _within(spans: Spans, piece: Piece) -> Spans:
+    first = bisect.bisect_right(spans, piece.start, key=lambda span: span[1])
+    inside = itertools.takewhile(lambda span: span[0] < piece.end, itertools.islice(spans, first, None))
+    return [(max(start, piece.start), min(end, piece.end)) for start, end in inside]
+
+
+def _stalls_of(drawn: Node, stalls: Spans) -> Spans:
+    """A spare, which never trained, has had no part in them."""
+    if not drawn.totals[Stage.TRAINING]:
+        return []
+    return [span for piece in drawn.pieces if piece.main_stage in _MAY_STALL for span in _within(stalls, piece)]
+
+
+def _without(piece: Piece, stalls: Spans) -> list[Piece]:
+    """What is left of a piece of training beside the stalls."""
+    inside = _within(stalls, piece)
+    if not inside or piece.main_stage is not Stage.TRAINING or sum(map(bool, piece.seconds)) > 1:
+        return [piece]
+    edges = [piece.start, *itertools.chain.from_iterable(inside), piece.end]
+    return [
+        Piece.of(Stage.TRAINING, start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if end > start
+    ]
 
 
 def _piece(piece: Piece, axis: Axis) -> Iterator[Element]:
@@ -120,10 +162,19 @@ def _joined(spans: Iterable[tuple[float, float]], axis: Axis) -> list[tuple[floa
     return joined
 
 
-def _spaced(marks: Iterable[tuple[float, str, str]]) -> Iterator[Element]:
+def in_words(drawn: Iterable[Element], axis: Axis) -> list[str]:
+    """What a pointer shows over each shape, with its time, for those who have no pointer."""
+    told = sorted((float(shape.get("data-at", 0)), text) for shape in drawn if (text := shape.findtext(".//title")))
+    return [f"{words.date(moment)}: {text}" if axis.has_clock else text for moment, text in told]
+
+
+def _spaced(marks: Iterable[tuple[float, str, str]], axis: Axis) -> Iterator[Element]:
     """Of marks that would hide each other, the last."""
-    apart = {round(place * _MARKS_ACROSS): (place, kind, hover) for place, kind, hover in marks}
-    return (mark(kind, place, hover) for place, kind, hover in apart.values())
+    apart = {round(axis.place(when) * _MARKS_ACROSS): (when, kind, hover) for when, kind, hover in marks}
+    for when, kind, hover in apart.values():
+        shape = mark(kind, axis.place(when), hover)
+        shape.set("data-at", str(round(when)))
+        yield shape
 
 
 def _bar(css: str, start: float, end: float, axis: Axis, hover: str = "", top: float = 0, height: float = 1) -> Element:
@@ -131,4 +182,5 @@ def _bar(css: str, start: float, end: float, axis: Axis, hover: str = "", top: f
     width = max(right - left, _THINNEST)
     box = {"x": min(left, 1 - width), "y": top, "width": width, "height": height}
     title = tag("title", hover) if hover else None
-    return tag("rect", title, css=css, **{name: percent(value) for name, value in box.items()})
+    moment = {"data_at": round(start)} if hover else {}
+    return tag("rect", title, css=css, **moment, **{name: percent(value) for name, value in box.items()})

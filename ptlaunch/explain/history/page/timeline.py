@@ -6,28 +6,32 @@ from xml.etree.ElementTree import Element
 
 from ptlaunch.explain.history import folding, track
 from ptlaunch.explain.history.account import Account
+from ptlaunch.explain.history.costs import Costs
 from ptlaunch.explain.history.folding import Row
 from ptlaunch.explain.history.page import shapes
 from ptlaunch.explain.history.page.axis import Axis
-from ptlaunch.explain.history.page.markup import Child, percent, tag
+from ptlaunch.explain.history.page.markup import notes, percent, tag
 from ptlaunch.explain.history.records import Sighting
 from ptlaunch.model import phrases
 
 _MOST_CODES = 8
-_SWATCHES = {stage.value: stage.value for stage in track.STAGES} | {"member": "in an attempt; stages not recorded"}
+_SWATCHES = {stage.value: stage.value for stage in track.STAGES} | {
+    "stalled": "stalled",
+    "member": "in an attempt; stages not recorded",
+}
 _MARKS = {"vanished": "vanished", "exited": "exited, not with 0", "warning": "warning", "error": "error"}
 
 
-def section(account: Account) -> Element:
+def section(account: Account, costs: Costs) -> Element:
     axis = Axis(account.start, account.end, account.has_clock)
     lanes = []
     if account.attempts:
         count = phrases.counted(account.attempt_count, "attempt")
         lanes.append(_lane(count, "", shapes.attempts(account.attempts, axis), axis, css="attempts"))
-    lanes += [_nodes_lane(row, axis) for row in folding.rows(account)]
+    lanes += [_nodes_lane(row, axis, costs) for row in folding.rows(account, costs)]
     lanes += _findings_lanes(account.sightings, axis)
     chart = tag("div", _ruler(axis), *lanes, css="timeline")
-    return tag("section", tag("h2", "Timeline"), chart, _legend(lanes))
+    return tag("section", tag("h2", "Timeline ", tag("small", "open a row for its details")), chart, _legend(lanes))
 
 
 def _ruler(axis: Axis) -> Element:
@@ -36,18 +40,23 @@ def _ruler(axis: Axis) -> Element:
     return tag("div", tag("div", tag("small", unit), css="label"), tag("svg", *labels), css="lane ruler")
 
 
-def _lane(name: str, detail: str, drawn: Iterable[Child], axis: Axis, css: str) -> Element:
-    label = tag("div", tag("b", name), " ", tag("small", detail), css="label", title=f"{name} {detail}")
+def _lane(name: str, detail: str, drawn: Iterable[Element], axis: Axis, css: str) -> Element:
+    """It opens, by a key or a touch, to a list of what is drawn in it."""
+    drawn = list(drawn)
+    label = tag("span", tag("b", name), " ", tag("small", detail), css="label")
     grid = (tag("line", x1=percent(place), x2=percent(place), y1="-25%", y2="125%") for place, _ in axis.ticks())
-    return tag("div", label, tag("svg", *grid, *drawn, role="img", aria_label=name), css=f"lane {css}")
+    lane = tag("summary", label, tag("svg", *grid, *drawn, aria_hidden="true"), css=f"lane {css}")
+    return tag("details", lane, notes(shapes.in_words(drawn, axis) or ["Nothing more was recorded."]))
 
 
-def _nodes_lane(row: Row, axis: Axis) -> Element:
+def _nodes_lane(row: Row, axis: Axis, costs: Costs) -> Element:
     name, detail = _label(row)
     if not row.is_alike:
         words = tag("text", "too varied to draw as one", x="50%", y="50%")
         return _lane(name, detail, [words], axis, css="nodes")
-    return _lane(name, detail, shapes.node(row.typical, axis), axis, css="nodes many" if row.nodes[1:] else "nodes")
+    return _lane(
+        name, detail, shapes.node(row.typical, axis, costs.stalls), axis, css="nodes many" if row.nodes[1:] else "nodes"
+    )
 
 
 def _label(row: Row) -> tuple[str, str]:

@@ -1,0 +1,254 @@
+"""The rules about steps: the meter of one attempt, the job's ledger, repeats, and ruined weights."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from ptlaunch.diagnosis.training import ledger, merging, repeats, resuming
+from ptlaunch.diagnosis.training.meter import Meter, Moment, Sight
+from ptlaunch.diagnosis.training.numerics import NumericsRules, Place
+from ptlaunch.diagnosis.training.step_times import StepTimes
+from ptlaunch.model.finding import Finding
+from ptlaunch.model.numerics import Mark, NonFinite, Numerics, RankNumerics, Replica
+from ptlaunch.model.pace import StackSample
+from ptlaunch.model.ranks import AttemptRecord, Frame
+from ptlaunch.model.training import Count, Notes, Save, Spent, Training, Use
+from ptlaunch.report import wording
+from ptlaunch.rollcall.lead.missing_steps import MissingSteps
+
+TICK = 0.25
+EPOCH = 1_800_000_000.0
+
+
+def at(function, file="/job/train.py", **facts):
+    return StackSample(0.0, stack=(Frame(file, 7, function),), **facts)
+
+
+WORKS, SLEEPS, WAITS = at("train"), at("train", is_asleep=True), at("train", activity="waiting")
+SAVES, EVALUATES, COMPILES = at("save_model"), at("validate"), at("compile_inner", "torch/_dynamo/convert_frame.py")
+
+
+def metered(script):
+    """Each entry is a sample and its seconds, and ends with a step if it has a third element."""
+    meter, times, count, now, ends_at = Meter(0.0), StepTimes(), Count(), 0.0, 0.0
+    for sample, seconds, *steps in script:
+        ends_at += seconds
+        while now + TICK <= ends_at:
+            now += TICK
+            times.take(count)
+            meter.take(Moment(now, EPOCH + now, [Sight(0, times, sample)]))
+        if steps:
+            count = Count(count.steps + 1, count.first_at or ends_at, ends_at, count.notes)
+        if sample is SAVES:
+            count = replace(count, notes=Notes(saved_after=count.steps, saved_at=EPOCH + ends_at))
+    return meter.training
+
+
+def stepping(number, seconds):
+    return [(WORKS, seconds, "step")] * number
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_script_is_accounted_for_within_a_twentieth(seed):
+    dice = random.Random(seed)
+    step = dice.choice([0.01, 0.1, 0.7, 3.0])
+    script, truth = [(WORKS, 9), (COMPILES, 12), *stepping(10, step)], {"first_compiling": 12, "stepping": 10 * step}
+    pauses = {"saving": SAVES, "evaluating": EVALUATES, "compiling": COMPILES, "stalled": SLEEPS, "unknown": WORKS}
+    for name in dice.choices(list(pauses), k=8):
+        seconds, number = dice.uniform(8, 30), round(20 / step) + 5
+        script += [(pauses[name], seconds), *stepping(number, step)]
+        truth[name] = truth.get(name, 0) + seconds
+        truth["stepping"] += number * step
+    spent, whole = metered(script).spent, sum(entry[1] for entry in script)
+    assert spent.total == pytest.approx(whole, abs=TICK + 0.01)
+    assert {name: getattr(spent, name) for name in truth} == pytest.approx(truth, abs=0.05 * whole)
+
+
+@pytest.mark.parametrize(
+    ("sample", "unexplained"), [(SLEEPS, 20), (WAITS, 20), (WORKS, 20), (SAVES, 0), (EVALUATES, 0)]
+)
+def test_only_a_pause_with_no_reason_is_unexplained(sample, unexplained):
+    training = metered([*stepping(20, 0.5), (sample, 20)])
+    assert training.is_regular and training.unexplained == pytest.approx(unexplained, abs=1)
+
+
+def test_steps_of_any_length_are_not_regular():
+    assert not metered(
+        [(WORKS, seconds, "step") for seconds in (1, 9, 0.5, 30, 2, 14, 0.3, 20)] + [(WORKS, 1)]
+    ).is_regular
+
+
+@pytest.mark.parametrize(("step", "is_regular", "limit"), [(0.1, True, 15), (4.0, True, 40), (0.1, False, None)])
+def test_missing_steps_are_overdue_in_time_for_a_survey(step, is_regular, limit):
+    missing, training = MissingSteps(0.0, is_on=True), Training(50, step_seconds=step, is_regular=is_regular)
+    missing.heard(SimpleNamespace(report=SimpleNamespace(training=training)), 100.0)
+    overdue = [seconds for seconds in range(60) if missing.are_overdue(100.0 + seconds)]
+    assert (limit * 0.7 <= overdue[0] <= limit - 3) if limit else not overdue
+
+
+def test_a_node_that_waits_takes_the_word_of_the_one_that_knows_why():
+    waiting = Training(50, spent=Spent(stepping=50, stalled=40))
+    saver = Training(50, save=Save(40, 1, 2), spent=Spent(stepping=50, saving=10, stalled=30))
+    evaluator = Training(50, spent=Spent(stepping=50, evaluating=25, stalled=15))
+    whole = merging.merged([waiting, None, saver, evaluator])
+    assert whole.spent == Spent(stepping=50, saving=10, evaluating=25, stalled=5) and whole.save.steps == 40
+
+
+def failure(message="rank 1 (node 1, b) raised ValueError: 17 is odd", line=7):
+    return Finding("worker-exception", message, "", (f"at train.py:{line} in step",), host="b")
+
+
+def history(*runs, cause=failure):
+    """Each run is its first step, its steps of a second, and those before its save; 5 s start it, and 1 s follows."""
+    records, now = [], EPOCH
+    for number, (before, made, saved, *facts) in enumerate(runs):
+        save = saved and Save(saved, now + 5 + saved, now + 6 + saved)
+        training = Training(made, before, save=save, spent=Spent(importing=5, stepping=made), **dict(facts))
+        records.append(AttemptRecord(number, 2, ("a", "b"), 5 + made, "failed", cause(), (), now, training))
+        now += 6 + made
+    return records
+
+
+LOADS_THE_SAVE = ("loaded_from", EPOCH + 5 + 80.5)
+
+
+@pytest.mark.parametrize(
+    ("later", "useful", "redone", "unknown"),
+    [
+        ((80, 50, None), 130, 20, 0),
+        ((0, 50, None), 50, 100, 0),
+        ((40, 50, None), 90, 60, 0),
+        ((None, 50, None, LOADS_THE_SAVE), 130, 20, 0),
+        ((0, 50, None, LOADS_THE_SAVE), 130, 20, 0),
+        ((None, 50, None, ("had_state", True)), 130, 0, 20),
+        ((None, 50, None), 50, 0, 100),
+        ((0, 50, None, ("loaded_from", EPOCH + 45)), 50, 0, 100),
+        ((0, 50, None, ("loaded_from", EPOCH - 9000)), 50, 100, 0),
+    ],
+    ids=["resumed", "afresh", "older", "by file", "weights", "restored", "no sign", "older weights", "pretrained"],
+)
+def test_what_is_redone(later, useful, redone, unknown):
+    books = ledger.of(history((0, 100, 80), later), waited=3, lived=164, goes_on=False)
+    wanted = {"useful": useful, "redone": redone, "unknown": unknown, "waiting": 3, "starting": 5, "recovering": 6}
+    assert {use.value: seconds for use, seconds in books.seconds.items() if seconds} == pytest.approx(
+        {use: seconds for use, seconds in wanted.items() if seconds}
+    )
+    assert books.lost == pytest.approx(6 + redone) and books.is_whole == (not unknown)
+
+
+def test_steps_are_lost_only_once_and_the_last_line_has_them():
+    books = ledger.of(history((0, 100, 80), (80, 10, None), (0, 0, None), (0, 200, None)), 0, 0, False)
+    assert (books.seconds[Use.REDONE], books.seconds[Use.USEFUL]) == (110, 200)
+    assert wording.recovery(3, books).endswith("lost 2 min: 18 s in recovering, 110 s in steps that were done again")
+
+
+def test_a_job_with_no_steps_is_unknown_and_not_useful():
+    records = [replace(one, training=Training(spent=Spent(2, 98))) for one in history((0, 95, None), (0, 95, None))]
+    books = ledger.of(records, 0, 201, False)
+    assert books.seconds[Use.UNKNOWN] == 196 and "at least 3 s in recovering" in wording.recovery(1, books)
+
+
+@pytest.mark.parametrize(
+    ("runs", "began_at"),
+    [
+        ([(0, 100, 80), (0, 3, None)], 0),
+        ([(500, 100, 80), (500, 3, None)], 500),
+        ([(0, 100, 80), (0, 0, None), (0, 3, None)], 0),
+        ([(0, 100, 80), (77, 3, None)], None),
+        ([(0, 100, None), (0, 3, None)], None),
+        ([(0, 100, 80), (None, 3, None)], None),
+        ([(0, 100, 80), (0, 3, None, LOADS_THE_SAVE)], None),
+        ([(0, 100, 80), (80, 9, None), (80, 3, None)], None),
+    ],
+)
+def test_not_resumed(runs, began_at):
+    finding = resuming.not_resumed(history(*runs))
+    assert f"began at step {began_at}," in finding.message if began_at is not None else not finding
+
+
+@pytest.mark.parametrize(
+    ("runs", "count"),
+    [
+        ([(0, 100, 80), (80, 20, None), (80, 20, None)], 3),
+        ([(0, 100, 80), (80, 40, 30), (110, 10, None)], 2),
+        ([(0, 100, 80), (80, 0, None), (80, 0, None)], 3),
+        ([(0, 10, 5), (5, 10, 5), (10, 10, 5)], 1),
+        ([(None, 10, 5), (None, 10, 5)], 1),
+        ([(None, 10, None), (None, 10, None)], 2),
+        ([(None, 0, None), (None, 0, None)], 2),
+    ],
+)
+def test_failures_without_progress(runs, count):
+    assert repeats.without_progress(history(*runs)) == count
+
+
+def test_a_long_job_with_no_steps_is_not_known_to_be_stuck():
+    records = [replace(one, training=Training(spent=Spent(2, 3600))) for one in history((0, 0, None), (0, 0, None))]
+    assert repeats.without_progress(records) == 1
+
+
+@pytest.mark.parametrize(
+    ("other", "is_alike"),
+    [
+        (replace(failure("rank 6 (node 3, d) raised ValueError: 3 is odd"), host="d"), True),
+        (failure(line=8), False),
+        (failure("rank 1 (node 1, b) raised KeyError: 17 is odd"), False),
+    ],
+)
+def test_like_failures(other, is_alike):
+    first, second = history((0, 10, None), (0, 10, None))
+    assert bool(repeats.describe([first, replace(second, cause=other)])) == is_alike
+
+
+def told(*nodes):
+    rules = NumericsRules()
+    for number, numerics in enumerate(nodes):
+        rules.take(Place(number, f"host{number}"), numerics, 0.0)
+    found = rules.due(10.0, 1000, is_over=False)
+    assert not rules.due(20.0, 1000, is_over=True)
+    return found[0] if found else None
+
+
+def spoilt(step, own=None, clean_at=None):
+    return NonFinite(step, step - 1 if clean_at is None else clean_at, "gradients", "w", own)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "blamed"),
+    [
+        ([spoilt(9, False), spoilt(9, True), spoilt(9, False)], 1),
+        ([spoilt(10), spoilt(10), spoilt(9)], 2),
+        ([None, spoilt(9), None], 1),
+        ([spoilt(9), spoilt(9), spoilt(9)], None),
+        ([spoilt(9, True), spoilt(9, True), spoilt(9, False)], None),
+        ([spoilt(9), spoilt(9, True), spoilt(9, False)], None),
+        ([spoilt(12, clean_at=5), spoilt(9), spoilt(12, clean_at=5)], None),
+        ([spoilt(9, False), spoilt(10, True), spoilt(10, True)], 0),
+    ],
+)
+def test_a_rank_is_blamed_for_a_nan_only_if_the_others_are_known_to_be_clean(ranks, blamed):
+    finding = told(*(Numerics((RankNumerics(rank, 20, found),)) for rank, found in enumerate(ranks)))
+    assert finding.rank == blamed and "in step 1009" in finding.message and finding.severity == "warning"
+
+
+@pytest.mark.parametrize(
+    ("sums", "blamed", "text"),
+    [
+        (["aaaabbbb", "aaaabbbb", "aaaacccc"], 2, "the first that differs is second"),
+        (["aaaabbbb", "ddddbbbb"], None, "no majority"),
+        (["aaaabbbb"] * 3 + ["ddddbbbb", "eeeebbbb"], None, "ranks 3-4 differ from the other 3"),
+        (["aaaabbbb"] * 3, None, None),
+    ],
+)
+def test_the_odd_replica(sums, blamed, text):
+    replicas = [Replica("k", len(sums), ("first", "second"), (Mark(8, one, (n,)),)) for n, one in enumerate(sums)]
+    finding = told(*(Numerics((RankNumerics(n, 9),), (replica,)) for n, replica in enumerate(replicas)))
+    assert (finding.rank == blamed and text in "\n".join(finding.evidence)) if text else not finding
+
+
+def test_sums_of_other_steps_or_groups_are_not_compared():
+    marks = [("k", 8, "aaaa"), ("k", 16, "bbbb"), ("other", 8, "cccc")]
+    replicas = [Replica(key, 2, (), (Mark(step, sums, (n,)),)) for n, (key, step, sums) in enumerate(marks)]
+    assert not told(*(Numerics((), (replica,)) for replica in replicas))
