@@ -147,10 +147,11 @@ def _continues(name, lines, kept):
     return name in kept and kept[name][: len(lines)] == lines
 
 
-def compare(seed, number, tools):
+def compare(seed, number, tools, checks_numerics):
     job = job_parts.generate(seed, number)
     folder = Path(tempfile.mkdtemp(prefix=f"job-{seed}-{number}-"))
     env, front = {"PATH": f"{tools}:{environment({})['PATH']}"}, "ptlaunch"
+    env["PTLAUNCH_CHECK_NUMERICS"] = 1 if checks_numerics else None
     if job.is_behind_the_entrypoint:
         env |= {"LD_LIBRARY_PATH": tools, "FAKE_GPUS": 2, "CUDA_VISIBLE_DEVICES": None}
         front = ROOT / "entrypoints/ptlaunch-entrypoint"
@@ -182,6 +183,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=300, help="for each seed")
     parser.add_argument("--only", type=int, action="append", help="run just the job of this number")
     parser.add_argument("--commit", help="try the ptlaunch of this commit")
+    parser.add_argument("--check-numerics", action="store_true", help="give ptlaunch that option")
     arguments = parser.parse_args()
     harness.begin()
     for number in (signal.SIGINT, signal.SIGQUIT):  # which a run in the background would hand down as ignored
@@ -190,7 +192,8 @@ def main():
     with tempfile.TemporaryDirectory() as tools, ThreadPoolExecutor(AT_ONCE) as pool:
         make_tools(Path(tools), arguments.commit)
         for seed in arguments.seeds:
-            runs = [pool.submit(compare, seed, number, tools) for number in arguments.only or range(arguments.jobs)]
+            numbers = arguments.only or range(arguments.jobs)
+            runs = [pool.submit(compare, seed, number, tools, arguments.check_numerics) for number in numbers]
             counts = Counter(run.result() for run in runs)
             print(
                 f"seed {seed}:", ", ".join(f"{counts[x]} {x}" for x in (SAME, LISTED, REFUSED, DIFFERENT)), flush=True

@@ -38,6 +38,10 @@ import torch, torch.distributed as dist
 place = {"init_method": f"tcp://127.0.0.1:{port}", "rank": rank, "world_size": size} if port else {}
 dist.init_process_group("gloo", **place)
 total = torch.tensor([rank + 1]); dist.all_reduce(total); dist.barrier()
+torch.manual_seed(rank); model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(5): model(torch.rand(4)).sum().backward(); optimizer.step()
+write("weights", model.module.weight.tolist()); del model; __import__("gc").collect(); dist.barrier()
 write("world", f"{dist.get_rank()} of {dist.get_world_size()} sums to {int(total)}"); dist.destroy_process_group()
 """
 EFFECTS = {

@@ -1,6 +1,6 @@
 """Slow jobs and their healthy twins, at the default settings: `python -m benchmarks.slow [PART...]`.
 
-The parts are `twins`, `noisy`, `faults` and `month`. Jobs run side by side, each on two nodes. With `.venv-nccl`'s
+The parts are `twins`, `noisy`, `faults`, `uneven` and `month`. Jobs run side by side. With `.venv-nccl`'s
 interpreter they are on the simulator's NCCL.
 """
 
@@ -88,6 +88,26 @@ def noisy():
             hog.wait()
 
 
+def uneven():
+    """Steps of 2 s that vary by 30%: thirty healthy jobs, and five in which one rank is 20% slower."""
+    with harness.lab() as lab:
+        (lab.folder / "trouble").touch()
+        jobs, found_after = [], {}
+        for number, case in enumerate(["healthy"] * 30 + ["straggler"] * 5):
+            argv = ("ptlaunch", "--warm", f"--nproc-per-node={2 + 2 * (number % 2)}", slow.JOB, case)
+            jobs.append(lab.pod(f"job-{number}").run(*argv, STEP=2, VARIES=0.3))
+            jobs[-1].says("^second 1$")
+        began = time.monotonic()
+        while time.monotonic() < began + TEN_MINUTES:
+            time.sleep(2)
+            for job in (job for job in jobs if job not in found_after and "straggler" in job.warnings):
+                found_after[job] = len(job.says(r"^second \d+$"))
+        false = [job for job in jobs[:30] if job.warnings or not job.running]
+        print(f"{len(false)} of 30 healthy jobs were warned of", *false)
+        print(f"the slower rank was found after {[found_after.get(job) for job in jobs[30:]]} s", flush=True)
+        return not false and all(job in found_after for job in jobs[30:])
+
+
 def month():
     day = 24 * 360
     sizes = paces.memory_after([day, 31 * day])
@@ -101,6 +121,7 @@ def main(*names):
         "twins": lambda: side_by_side(twin, TWINS),
         "noisy": noisy,
         "faults": lambda: side_by_side(fault, slow.CODES),
+        "uneven": uneven,
         "month": month,
     }
     missed = [name for name in names or parts if not parts[name]()]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks import harness, output, probe
+from benchmarks import harness, hooks, output, probe
 from benchmarks.harness import WORKER, compare, first_step
 
 LAUNCHERS = {"torchrun": ["torchrun"], "ptlaunch": ["ptlaunch"], "ptlaunch --warm": ["ptlaunch", "--warm"]}
@@ -89,6 +89,7 @@ def main(repeats="5", *chosen):
         "crash": lambda: compare("Worker crash to next step, 2 nodes, s", crash, LAUNCHERS, n),
         "step": lambda: compare("One all-reduce in a tight loop, us", step_time, LAUNCHERS, n),
         "probe": probe.cost,
+        "hooks": hooks.cost,
         "output": lambda: output.cost(n),
         "footprint": lambda: [footprint(workers) for workers in (2, 8)],
     }

@@ -1,0 +1,74 @@
+"""What the probe's hooks cost a step, with and without --check-numerics.
+
+That is far below a machine's noise, so the job times it from inside: it has hooks of its own on both sides of each of
+the probe's. The same brackets under torchrun hold nothing, and are taken off.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+SECONDS = 40
+WIDTHS = (32, 512, 2048)
+LAUNCHERS = ("torchrun", "ptlaunch", "ptlaunch --check-numerics")
+
+
+def work(width):
+    import torch
+    import torch.distributed as dist
+    from torch.optim import optimizer as optimizers
+
+    dist.init_process_group("gloo")
+    net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4)))
+    model, optimizer = torch.nn.parallel.DistributedDataParallel(net), torch.optim.AdamW(net.parameters())
+    small = min(net.parameters(), key=lambda weight: max(2**14, weight.numel()))
+    clock = {"opened": 0.0, "inside": 0.0}
+
+    def opens(*_):
+        clock["opened"] = time.perf_counter()
+
+    def closes(*_):
+        clock["inside"] += time.perf_counter() - clock["opened"]
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(torch.randn(64, width)).square().mean()
+        loss.backward()
+        opens()
+        optimizer.step()
+
+    optimizers.register_optimizer_step_pre_hook(closes)
+    optimizer.register_step_post_hook(opens)
+    optimizers.register_optimizer_step_post_hook(closes)
+    small.register_hook(opens)
+    step()
+    first, clock["inside"] = clock["inside"], 0.0
+    small.register_hook(closes)
+    began, steps, is_over = time.perf_counter(), 0, torch.zeros(1)
+    while not is_over:
+        for _ in range(10):
+            step()
+        steps += 10
+        dist.all_reduce(is_over.fill_(time.perf_counter() > began + SECONDS))
+    if dist.get_rank() == 0:
+        print("timed", first, (time.perf_counter() - began) / steps, clock["inside"] / steps, flush=True)
+    time.sleep(SECONDS)
+
+
+def cost():
+    from benchmarks import harness
+
+    print(f"\nThe hooks' share of a step, over {SECONDS} s of DDP with AdamW on two ranks")
+    for width in WIDTHS:
+        empty = None
+        for launcher in LAUNCHERS:
+            with harness.lab() as lab:
+                job = lab.pod("solo").run(*launcher.split(), "--nproc-per-node=2", Path(__file__), width)
+                first, step, inside = map(float, job.says(r"^timed (\S+) (\S+) (\S+)\n")[0])
+            empty = inside if empty is None else empty
+            extra = f"{1e6 * (inside - empty):6.0f} us, {(inside - empty) / step:.2%}"
+            print(f"  {launcher:28} steps of {1e3 * step:6.1f} ms: {extra}; the first {1e3 * first:.0f} ms", flush=True)
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[1]))
