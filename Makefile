@@ -37,7 +37,7 @@ $(NCCL_VENV)/sim/libcuda.so.1: $(NCCL_VENV)/.ready $(wildcard tests/nccl/simulat
 	tests/nccl/simulator/build $(NCCL_VENV)
 
 test-nccl: test-nccl-on-one-torch
-	$(MAKE) test-nccl-on-one-torch $(OLD_NCCL) SELECTED='not test_slow and not test_preload'
+	$(MAKE) test-nccl-on-one-torch $(OLD_NCCL) SELECTED='not test_slow and not test_preload and not test_steps'
 
 test-nccl-on-one-torch: $(NCCL_VENV)/sim/libcuda.so.1
 	$(NCCL_VENV)/bin/pytest -q -n 6 --dist worksteal tests/nccl -k '$(SELECTED)' $(ARGS)

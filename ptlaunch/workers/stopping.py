@@ -155,14 +155,14 @@ class Stopping:
         why = kills.explain(reason, self.order, self._timeout)
         if isinstance(rank, Worker) and self._ranks.is_command_alone:
             self._services.events.emit(CommandKilled(why))
+            is_in_its_launcher = any(python.hello.launcher for python in rank.interpreters)
+            unsaved = None if is_in_its_launcher else deaths.command_killed(rank.view(), why)
         else:
-            self._record_kill(rank, reason, why)
-        rank.kill()
-
-    def _record_kill(self, rank: Rank, reason: Reason, why: str) -> None:
-        self._services.events.emit(RankKilled(rank.rank, why))
+            self._services.events.emit(RankKilled(rank.rank, why))
+            unsaved = deaths.killed(rank.view(), why)
         if isinstance(rank, Worker) and rank.has_raised_itself and not rank.is_known_to_be_doomed:
             rank.is_known_to_be_doomed = True
             self._failures.failed(rank, exits.FAILED, self._ranks.adopted)
-        if reason is not Reason.STUCK:
-            self._failures.unsaved.append(deaths.killed(rank.view(), why))
+        if unsaved and reason is not Reason.STUCK:
+            self._failures.unsaved.append(unsaved)
+        rank.kill()

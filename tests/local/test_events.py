@@ -84,7 +84,7 @@ def test_a_restart_in_the_events_the_report_status_and_the_last_line(start, scri
     assert {(event["job"], event["node"]) for event in told} == {("job.py", 0)}
 
     restarts, at_least, lost = re.search(LAST_LINE, job.err).groups()
-    assert (restarts, at_least) == ("1", None)
+    assert (restarts, at_least) == ("1", "at least ")  # it has no steps to show what was done again
     assert float(lost) == pytest.approx(report["seconds_by_stage"]["recovering"], abs=0.6)
 
 
@@ -93,6 +93,8 @@ def assert_alike(old, new):
     for key, value in old.items():
         if key.endswith(("_at", "_times")) or "seconds" in key or key in ("duration", "versions"):
             assert type(value) is type(new[key]), key
+        elif key == "evidence":
+            assert new[key][: len(value)] == value
         elif key == "cause" and value:
             assert_alike(value, new[key])
         elif key in ("findings", "stages"):

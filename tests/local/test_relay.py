@@ -66,7 +66,7 @@ def test_a_stalled_reader_holds_up_no_restart_and_loses_nothing(start, script):
     pid = job.says(r"^\d+", 3)[-1]
     until(lambda: not psutil.pid_exists(int(pid)))
     lines = job.popen.communicate()[1].decode().splitlines()
-    assert job.wait() == 3 and lines.count("line") == 20_000 and "error[worker-exit]" in lines[-3]
+    assert job.wait() == 3 and lines.count("line") == 20_000 and "error[worker-exit]" in lines[-4]
 
 
 def test_a_log_file_can_be_synced_and_sought(start, script):

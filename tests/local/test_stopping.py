@@ -145,3 +145,17 @@ def test_a_rank_in_a_pid_namespace_is_signalled_and_its_namesake_is_not(lab, scr
     until(lambda: "saved" in job.out or is_gone(bystander))
     assert "saved" in job.out
     job.fails(143, "terminated")
+
+
+def test_a_script_that_is_killed_after_its_spawned_ranks_have_ended_may_not_have_saved(start, script):
+    body = """
+        import signal, time, torch.distributed as dist, torch.multiprocessing as mp
+        def work(index):
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1); dist.destroy_process_group()
+        if __name__ == "__main__":
+            mp.spawn(work); signal.signal(signal.SIGTERM, signal.SIG_IGN); print("saving", flush=True); time.sleep(600)
+    """
+    job = start("ptlaunch", "--per-node", "--shutdown-timeout=1", script(body, ""))
+    job.says("^saving")
+    job.signal(signal.SIGTERM)
+    job.fails(143, "terminated", "killed after its ranks had ended", "may be incomplete")

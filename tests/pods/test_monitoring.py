@@ -30,7 +30,7 @@ def test_nodes_share_a_file_and_each_ends_with_the_restarts(lab, script, touch, 
         touch(f"end{attempt}")
     for rank, node in enumerate(nodes):
         assert re.fullmatch(
-            r"ptlaunch: the job succeeded after 2 restarts, and lost [\d.]+ s in recovering", last_line(node)
+            r"ptlaunch: the job succeeded after 2 restarts, and lost at least [\d.]+ s in recovering", last_line(node)
         )
         own = [event for event in events_in(tmp_path / "events") if event["node"] == rank]
         assert {(event["job"], event["host"]) for event in own} == {("bert", node.pod.name)}
@@ -57,7 +57,7 @@ def test_a_lost_lead_and_its_replacement(lab, script, touch, tmp_path):
     for node in (replacement, member):
         node.says("^up 1")
     touch("finish")
-    assert re.search(r"after 1 restart, and lost [\d.]+ s", last_line(member))
+    assert re.search(r"after 1 restart, and lost at least [\d.]+ s", last_line(member))
     assert re.search(r"after 1 restart, and lost at least [\d.]+ s", last_line(replacement))
 
     events = events_in(path)

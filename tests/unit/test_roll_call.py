@@ -494,6 +494,7 @@ def fail_and_restart(job, node):
 )
 def test_a_spare_takes_the_place_of_a_node_that_is_the_cause_twice_in_a_row(culprits, members):
     job = formed(2, 3, max_restarts=9)
+    job.nodes.sort(key=lambda node: node.assignments[0].node_rank)
     for rank in (3, 4):
         job.add(rank)
         job.run(3)

@@ -74,6 +74,10 @@ def test_only_a_pause_with_no_reason_is_unexplained(sample, unexplained):
     assert training.is_regular and training.unexplained == pytest.approx(unexplained, abs=1)
 
 
+def test_steps_that_cannot_be_counted_are_no_stall():
+    assert metered([*stepping(5, 0.5), (WAITS, 3600)]).spent.stalled == 0
+
+
 def test_steps_of_any_length_are_not_regular():
     assert not metered(
         [(WORKS, seconds, "step") for seconds in (1, 9, 0.5, 30, 2, 14, 0.3, 20)] + [(WORKS, 1)]

@@ -12,6 +12,7 @@ from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
 from ptlaunch.model.host import MemoryState
 from ptlaunch.model.ranks import Failure, Frame, Raised, RankView, Weight, users_frame
 
+_MORE_TIME_HINT = "if it needs longer to save, raise --shutdown-timeout"
 WRAPPER_HINT = "let the wrapper exit with the script's code: run it with `bash -e -o pipefail`"
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 CRASHES = (*_FAULTS, signal.SIGABRT)
@@ -153,7 +154,13 @@ def vanished(view: RankView) -> Failure:
 
 def killed(view: RankView, why: str) -> Finding:
     message = f"{view.label} was killed, since {why}"
-    return view.blame(Finding("worker-signal", message, "if it needs longer to save, raise --shutdown-timeout"))
+    return view.blame(Finding("worker-signal", message, _MORE_TIME_HINT))
+
+
+def command_killed(view: RankView, why: str) -> Finding:
+    """Its ranks had ended, but a script may save after them."""
+    message = f"the command on {view.host} was killed after its ranks had ended, since {why}"
+    return Finding("worker-signal", message, _MORE_TIME_HINT, node_rank=view.node_rank, host=view.host)
 
 
 def torchrun_ended(status: int, node_rank: int, host: str, started_workers: bool, new_oom_kills: int) -> Failure:

@@ -39,6 +39,8 @@ class _Books:
         self.doubtful = 0.0
         stretches = list(resuming.stretches(attempts))
         self._has_steps = bool(stretches)
+        self._has_trained = self._has_steps or any(one.training and one.training.spent.preparing for one in attempts)
+        """Without either, nothing shows when an attempt had started."""
         self._enter_steps(stretches)
         for earlier, record, later in zip([None, *attempts], attempts, [*attempts[1:], None], strict=False):
             self._enter(earlier, record, later)
@@ -59,7 +61,7 @@ class _Books:
 
     def _enter(self, earlier: AttemptRecord | None, record: AttemptRecord, later: AttemptRecord | None) -> None:
         spent = record.training.spent if record.training else Spent()
-        until_a_step = spent.importing + (spent.preparing if self._has_steps else 0.0)
+        until_a_step = (spent.importing if self._has_trained else 0.0) + (spent.preparing if self._has_steps else 0.0)
         if earlier:
             self._lose(Use.RECOVERING, until_a_step, earlier)
             self._lose(Use.COMPILING, spent.first_compiling, earlier)
@@ -69,7 +71,7 @@ class _Books:
         self.seconds[Use.USEFUL] += spent.evaluating
         self.seconds[Use.COMPILING] += spent.compiling
         self.seconds[Use.SAVING] += spent.saving
-        self.seconds[Use.UNKNOWN] += spent.unknown + (0.0 if self._has_steps else spent.preparing)
+        self.seconds[Use.UNKNOWN] += spent.unknown + spent.importing + spent.preparing - until_a_step
         is_the_causes = record.cause is not None and record.cause.code in (*STALLS, "node-lost")
         self._lose(Use.STALLED, spent.stalled, record if is_the_causes else None)
         length = max(record.duration, spent.total)

@@ -16,6 +16,8 @@ _LATELY = 20
 _SHORTEST = 1.0
 _STEPS_OF_A_PAUSE = 2.0
 """A step that takes less than both of these longer than usual is just a slow one."""
+_LONGEST_UNREPORTED = 60.0
+"""A longer stall would have been reported. So the job makes steps that cannot be counted, as in a CUDA graph."""
 
 
 class Doing(IntEnum):
@@ -62,9 +64,16 @@ class Pause:
             return named
         if any(_runs_forward(one) for one in self._lately[rank]) and self._is_in_a_loop(rank):
             return Doing.RUNNING_THE_MODEL
-        if rank in self.savers and seen.activity == "working" and not stack_samples.is_in_the_model(seen.stack):
+        if rank in self.savers and self._is_still_aside(seen):
             return Doing.AFTER_A_SAVE
-        return Doing.IDLE if seen.is_asleep or seen.activity == "waiting" else Doing.BUSY
+        moves = len({one.counts for one in self._lately[rank]}) > _LATELY // 4
+        return Doing.IDLE if (seen.is_asleep or seen.activity == "waiting") and not moves else Doing.BUSY
+
+    def _is_still_aside(self, seen: StackSample) -> bool:
+        """For a rank that has saved: it is neither back at training, nor where a rank is that has not saved."""
+        of_others = (lately[-1].stack for rank, lately in self._lately.items() if rank not in self.savers)
+        is_training = seen.activity != "working" or stack_samples.is_in_the_model(seen.stack)
+        return not is_training and seen.stack not in of_others
 
     def _is_in_a_loop(self, rank: int) -> bool:
         awake = [one for one in self._lately[rank] if not one.is_asleep and one.activity != "waiting"]
@@ -92,7 +101,7 @@ class Pause:
 
     def _share_out(self, rest: float, shares: dict[str, float], has_ended: bool) -> None:
         names = {
-            Doing.IDLE: "stalled",
+            Doing.IDLE: "stalled" if self.was_reported or rest < _LONGEST_UNREPORTED else "unknown",
             Doing.BUSY: "stalled" if self.was_reported else "unknown",
             Doing.AFTER_A_SAVE: "stalled" if self.was_reported else "saving" if has_ended else "unknown",
             Doing.RUNNING_THE_MODEL: "evaluating",
