@@ -52,6 +52,19 @@ def timed(use):
     say("took", use, time.monotonic() - began)
 
 
+class Layer(nn.Module):
+    """It multiplies no matrices, which the simulator cannot. Its buffer differs from rank to rank."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(1, 16)), nn.Parameter(torch.zeros(16))
+        self.register_buffer("seen", torch.zeros(16))
+
+    def forward(self, inputs):
+        self.seen.copy_(inputs.detach()[0])
+        return (inputs * self.weight + self.bias).tanh()
+
+
 def make_optimizer(weights):
     if ARGS.optimizer == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -151,7 +164,7 @@ def is_told_to_finish():
 
 def train():
     torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Linear(32, 4)).to(ARGS.device)
+    net = nn.Sequential(Layer(), Layer(), Layer()).to(ARGS.device)
     model, scaler = wrap(net), torch.amp.GradScaler(ARGS.device, enabled=ARGS.style == "scaler")
     optimizer = make_optimizer(list(model.parameters()))
     scheduler = ARGS.scheduler and torch.optim.lr_scheduler.StepLR(optimizer, 1000)

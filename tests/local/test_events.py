@@ -85,7 +85,8 @@ def test_a_restart_in_the_events_the_report_status_and_the_last_line(start, scri
 
     restarts, at_least, lost = re.search(LAST_LINE, job.err).groups()
     assert (restarts, at_least) == ("1", "at least ")  # it has no steps to show what was done again
-    assert float(lost) == pytest.approx(report["seconds_by_stage"]["recovering"], abs=0.6)
+    assert float(lost) == pytest.approx(report["seconds_by_use"]["recovering"], abs=0.6)
+    assert report["seconds_by_use"]["recovering"] >= report["seconds_by_stage"]["recovering"] - 0.6
 
 
 def assert_alike(old, new):

@@ -21,7 +21,7 @@ def test_the_first_step_that_is_not_finite_and_its_rank(launch, script):
 
 def test_sharded_weights_that_are_not_finite_blame_no_rank(launch):
     job = launch("--fault=nan", "--style=sharded", "--at=9", "--step=0.1", "--steps=12").succeeds(quietly=False)
-    assert "cannot tell on which rank" in warning(job, "non-finite") and "rank" not in job.report["findings"][0]
+    assert "cannot tell where it began" in warning(job, "non-finite") and "rank" not in job.report["findings"][0]
 
 
 @pytest.mark.quick

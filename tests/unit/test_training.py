@@ -100,6 +100,11 @@ def test_a_node_that_waits_takes_the_word_of_the_one_that_knows_why():
     assert whole.spent == Spent(stepping=50, saving=10, evaluating=25, stalled=5) and whole.save.steps == 40
 
 
+def test_a_step_counts_once_every_node_has_made_it():
+    ahead, lost = Training(25, spent=Spent(stepping=50)), Training(22, spent=Spent(stepping=45))
+    assert merging.merged([ahead, replace(ahead, steps=24), lost]).steps == 24
+
+
 def failure(message="rank 1 (node 1, b) raised ValueError: 17 is odd", line=7):
     return Finding("worker-exception", message, "", (f"at train.py:{line} in step",), host="b")
 
@@ -223,13 +228,15 @@ def spoilt(step, own=None, clean_at=None):
     ("ranks", "blamed"),
     [
         ([spoilt(9, False), spoilt(9, True), spoilt(9, False)], 1),
-        ([spoilt(10), spoilt(10), spoilt(9)], 2),
-        ([None, spoilt(9), None], 1),
+        ([spoilt(10), spoilt(10), spoilt(9)], None),
+        ([None, spoilt(9), None], None),
+        ([None, spoilt(9, True), None], 1),
+        ([spoilt(9)], 0),
         ([spoilt(9), spoilt(9), spoilt(9)], None),
         ([spoilt(9, True), spoilt(9, True), spoilt(9, False)], None),
         ([spoilt(9), spoilt(9, True), spoilt(9, False)], None),
         ([spoilt(12, clean_at=5), spoilt(9), spoilt(12, clean_at=5)], None),
-        ([spoilt(9, False), spoilt(10, True), spoilt(10, True)], 0),
+        ([spoilt(9, False), spoilt(10, True), spoilt(10, True)], None),
     ],
 )
 def test_a_rank_is_blamed_for_a_nan_only_if_the_others_are_known_to_be_clean(ranks, blamed):

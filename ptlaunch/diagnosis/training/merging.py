@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ptlaunch.diagnosis.training.step_times import made_by_all
 from ptlaunch.model.training import Spent, Training
 
 _TAKES_FROM = {
@@ -23,11 +24,12 @@ def merged(of_nodes: Iterable[Training | None]) -> Training | None:
         return None
     stepping = [training for training in seen if training.steps] or seen
     latest = max(training.spent.total for training in stepping)
-    witness = next(training for training in stepping if training.spent.total >= latest - _AS_RECENT)
+    recent = [training for training in stepping if training.spent.total >= latest - _AS_RECENT]
+    witness = recent[0]
     numbers = [training.steps_before for training in stepping if training.steps_before is not None]
     return replace(
         witness,
-        steps=max(training.steps for training in stepping),
+        steps=made_by_all([training.steps for training in recent]),
         steps_before=max(numbers, default=None),
         had_state=any(training.had_state for training in seen),
         loaded_from=max((one.loaded_from for one in seen if one.loaded_from is not None), default=None),

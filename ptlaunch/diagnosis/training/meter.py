@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ptlaunch.diagnosis.training.pauses import Doing, Pause
-from ptlaunch.diagnosis.training.step_times import StepTimes
+from ptlaunch.diagnosis.training.step_times import StepTimes, made_by_all
 from ptlaunch.model.pace import StackSample
 from ptlaunch.model.training import Save, Spent, Training
 
@@ -165,4 +165,5 @@ class Meter:
             spent["stepping"] += first_step
         unexplained = round(self._now - max(self._stepped_at, self._excused_at), 2)
         rounded = Spent(**{name: round(seconds, 3) for name, seconds in spent.items()})
-        return replace(self._known, unexplained=unexplained, spent=rounded)
+        steps = self._steps_of_earlier_processes + made_by_all([times.count.steps for times in self._stepping])
+        return replace(self._known, steps=steps, unexplained=unexplained, spent=rounded)

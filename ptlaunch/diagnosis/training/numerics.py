@@ -123,21 +123,24 @@ class NumericsRules:
             )
         if origins:
             return finding.as_warning().adding(f"it began on {phrases.numbered('rank', origins)}")
-        return finding.as_warning().adding("ptlaunch cannot tell on which rank it began")
+        seen_on = phrases.numbered("rank", earliest)
+        return finding.as_warning().adding(f"it was first seen on {seen_on}; ptlaunch cannot tell where it began")
 
     def _origins(self, step: int, earliest: Sequence[int]) -> list[int]:
-        """The ranks that had it by themselves, if it is known of all the others that they had not."""
+        """The ranks that had it before DDP's all-reduce, if it is known of all the others that they had not.
+
+        That a rank is alone with it proves nothing: its shard may hold what another rank has computed.
+        """
+        if len(self._ranks) == 1:
+            return list(earliest)
         origins = []
         for number, rank in self._ranks.items():
             found = rank.non_finite
             if found and number in earliest and found.in_own_gradient is not None:
                 origins += [number] if found.in_own_gradient else []
-            elif number in earliest and len(earliest) == 1:
-                origins.append(number)
-            elif not (found.clean_at >= step if found else rank.steps >= step):
+            elif number in earliest or not (found.clean_at >= step if found else rank.steps >= step):
                 return []
-        is_alone_with_it = len(earliest) == 1 and not origins
-        return list(earliest) if is_alone_with_it else origins
+        return origins
 
     def _diverged(self, now: float, steps_before: int, is_over: bool) -> Finding | None:
         for (key, step), sums in sorted(self._differing.items(), key=lambda item: item[0][1]):

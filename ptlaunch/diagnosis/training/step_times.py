@@ -2,6 +2,7 @@
 
 import statistics
 from collections import deque
+from collections.abc import Sequence
 
 from ptlaunch.model.training import Count
 
@@ -9,6 +10,13 @@ _REMEMBERED = 31
 _LEAST_FOR_REGULAR = 5
 _MOST_SPREAD = 3.0
 """Between the quickest and the slowest quarter."""
+_FURTHEST_AHEAD = 8
+
+
+def made_by_all(counts: Sequence[int]) -> int:
+    """On NCCL a rank queues steps that its peers never let it finish. One that is far behind has other work."""
+    most = max(counts, default=0)
+    return min((count for count in counts if count and count >= most - _FURTHEST_AHEAD), default=0)
 
 
 class StepTimes:

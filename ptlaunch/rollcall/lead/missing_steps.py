@@ -1,5 +1,6 @@
 """Tells when a job whose steps were regular has made none for long, with nothing to explain that."""
 
+from ptlaunch.diagnosis.training import merging
 from ptlaunch.model import phrases
 from ptlaunch.model.training import Training
 from ptlaunch.rollcall.lead.roster import MemberRecord
@@ -16,13 +17,13 @@ class MissingSteps:
         self._is_on = is_on
         self._explained_at = now
         self._latest = Training()
+        self._of_nodes: dict[MemberRecord, Training] = {}
 
     def heard(self, member: MemberRecord, now: float) -> None:
         training = member.report.training
         if training and training.steps:
             self._explained_at = max(self._explained_at, now - training.unexplained)
-            if training.steps >= self._latest.steps:
-                self._latest = training
+            self._latest = self._of_nodes[member] = training
 
     @property
     def limit(self) -> float:
@@ -33,8 +34,7 @@ class MissingSteps:
 
     @property
     def evidence(self) -> list[str]:
-        if not self._latest.step_seconds:
+        job = merging.merged(self._of_nodes.values())
+        if not (job and job.step_seconds):
             return []
-        return [
-            f"the last step was {self._latest.number}, and steps took {phrases.step_time(self._latest.step_seconds)}"
-        ]
+        return [f"the last step was {job.number}, and steps took {phrases.step_time(job.step_seconds)}"]
