@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-SECONDS = 40
+SECONDS = 30
 WIDTHS = (32, 512, 2048)
 LAUNCHERS = ("torchrun", "ptlaunch", "ptlaunch --check-numerics")
 
@@ -41,9 +41,9 @@ def work(width):
     optimizer.register_step_post_hook(opens)
     optimizers.register_optimizer_step_post_hook(closes)
     small.register_hook(opens)
+    small.register_post_accumulate_grad_hook(closes)
     step()
     first, clock["inside"] = clock["inside"], 0.0
-    small.register_hook(closes)
     began, steps, is_over = time.perf_counter(), 0, torch.zeros(1)
     while not is_over:
         for _ in range(10):

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
-SHARE = 0.002
-"""Of the job's time, for each of the three checks."""
-_HEAD_START = 0.05
-"""Seconds that a check may spend before it has earned them."""
+OF_THE_SMALL_PARAMETER = 0.003
+OF_ALL_PARAMETERS = 0.0007
+OF_REPLICAS = 0.0007
+_HEAD_START = 15.0
+"""A check may spend its share of so many seconds before they have passed."""
 _GPU_BYTES_A_SECOND = 3e11
 """Less than any GPU for training reads."""
 
@@ -20,11 +21,12 @@ def on_the_gpu(read: Iterable[Any]) -> float:
 
 
 class Budget:
-    def __init__(self) -> None:
-        self._paid_off_at = monotonic() - _HEAD_START / SHARE
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._paid_off_at = monotonic() - _HEAD_START
 
     def allows(self) -> bool:
         return monotonic() >= self._paid_off_at
 
     def spend(self, seconds: float) -> None:
-        self._paid_off_at = max(self._paid_off_at, monotonic() - _HEAD_START / SHARE) + seconds / SHARE
+        self._paid_off_at = max(self._paid_off_at, monotonic() - _HEAD_START) + seconds / self._share

@@ -25,33 +25,39 @@ _MOST_BACKWARD_PASSES = 256
 
 
 class _Check:
-    """The largest magnitude in each of some tensors, at one step."""
+    """Whether some tensors are finite at one step."""
 
     def __init__(self, step: int, clean_at: int, subjects: list[tuple[str, str, Any]]) -> None:
         """Each subject is what it is, its parameter's name, and the tensor."""
         self.step = step
         self.clean_at = clean_at
         """The step of the check before it."""
-        by_kind: dict[object, list[tuple[str, str, Any]]] = {}
-        for subject in subjects:
-            by_kind.setdefault((subject[2].device, subject[2].dtype), []).append(subject)
-        self._labels = [(what, name) for same in by_kind.values() for what, name, _ in same]
+        self._labels = [(what, name) for what, name, _ in subjects]
         self.has_own_gradients = ("own", "") in self._labels
-        self._copies = [tensors.Copy(_magnitudes([tensor for _, _, tensor in same])) for same in by_kind.values()]
+        self._spoilt: list[int] = []
+        on_gpus: dict[object, list[int]] = {}
+        for index, (_, _, tensor) in enumerate(subjects):
+            if tensor.is_cuda:
+                on_gpus.setdefault((tensor.device, tensor.dtype), []).append(index)
+            elif not (math.isfinite(tensor.detach().sum().item()) or tensor.isfinite().all()):  # a sum can overflow
+                self._spoilt.append(index)
+        self._copies = [(alike, _magnitudes([subjects[index][2] for index in alike])) for alike in on_gpus.values()]
 
     def spoilt(self) -> list[tuple[str, str]] | None:
         """None until the results are there."""
-        parts = [copy.values() for copy in self._copies]
-        if None in parts:
-            return None
-        values = [value for part in parts for value in part or ()]
-        return [self._labels[index] for index, value in enumerate(values) if not math.isfinite(value)]
+        spoilt = list(self._spoilt)
+        for indexes, copy in self._copies:
+            if (values := copy.values()) is None:
+                return None
+            spoilt += (indexes[place] for place, value in enumerate(values) if not math.isfinite(value))
+        return [self._labels[index] for index in sorted(spoilt)]
 
 
-def _magnitudes(alike: list[Any]) -> Any:
+def _magnitudes(alike: list[Any]) -> tensors.Copy:
+    """The largest in each tensor, by a few kernels for all of them."""
     torch = tensors.torch()
     with torch.no_grad():
-        return torch.stack(torch._foreach_norm(alike, math.inf))
+        return tensors.Copy(torch.stack(torch._foreach_norm(alike, math.inf)))
 
 
 class _Watch:
@@ -65,31 +71,43 @@ class _Watch:
 
 class Finiteness:
     def __init__(self, file: StepFile, guard: Guard, models: list[Any]) -> None:
-        self._guard = guard
         self._file = file
         self._names = {id(weight): name for model in models for name, weight in model.module.named_parameters()}
         self._watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
-        self._quick, self._whole = budget.Budget(), budget.Budget()
+        self._quick, self._whole = budget.Budget(budget.OF_THE_SMALL_PARAMETER), budget.Budget(budget.OF_ALL_PARAMETERS)
         self._on_their_way: deque[_Check] = deque()
-        self._has_a_hook = False
-        self._own_gradients: list[Any] | None = None
-        """The magnitudes of this rank's own gradients in this step, or None if they are not being taken."""
+        self._hook = tensors.torch().utils.hooks.unserializable_hook(guard.hook(self._take_own_gradient))
+        self._hooked: Any = None
+        """The hook's handle. It is there only for the steps that can afford it."""
+        self._own_gradients: list[Any] = []
+        """The sums of this rank's own gradients since the last step."""
         self._is_done = False
 
     def after_a_step(self, optimizer: Any, step: int) -> None:
-        if self._is_done or not (self._on_their_way or self._quick.allows() or self._whole.allows()):
+        if self._is_done or not (self._hooked or self._on_their_way or self._quick.allows() or self._whole.allows()):
             return
         if tensors.is_capturing():
             return
         began = monotonic()
         if optimizer not in self._watches:
             self._watches[optimizer] = self._watch(optimizer)
-        self._check_the_small_one(optimizer, step)
-        self._collect()
-        self._quick.spend(monotonic() - began)
+        if self._hooked or self._quick.allows():
+            self._check_the_small_one(optimizer, step)
+            self._collect()
+            self._quick.spend(monotonic() - began)
         if self._whole.allows() and not self._is_done:
             self._check_all(optimizer, step)
-        self._own_gradients = [] if self._has_a_hook and self._quick.allows() and not self._is_done else None
+        self._collect()
+        self._hook_the_next_step(optimizer)
+
+    def _hook_the_next_step(self, optimizer: Any) -> None:
+        is_wanted = self._quick.allows() and not self._is_done
+        weight = _at(optimizer, self._watches[optimizer].place)
+        if self._hooked and not is_wanted:
+            self._hooked.remove()
+            self._hooked = None
+        elif is_wanted and not self._hooked and id(weight) in self._names and not _compiles_autograd():
+            self._hooked = weight.register_hook(self._hook) if tensors.is_plain(weight) else None
 
     def _watch(self, optimizer: Any) -> _Watch:
         sizes = {
@@ -98,29 +116,23 @@ class Finiteness:
             for index, weight in enumerate(settings["params"])
             if weight.requires_grad and _readable(weight) is not None
         }
-        place = min(sizes, key=sizes.__getitem__, default=None)
-        weight = _at(optimizer, place)
-        if id(weight) in self._names and tensors.is_plain(weight) and not (self._has_a_hook or _compiles_autograd()):
-            self._has_a_hook = True
-            weight.register_hook(
-                tensors.torch().utils.hooks.unserializable_hook(self._guard.hook(self._take_own_gradient))
-            )
-        return _Watch(place)
+        return _Watch(min(sizes, key=sizes.__getitem__, default=None))
 
     def _take_own_gradient(self, gradient: Any) -> None:
         began, taken = monotonic(), self._own_gradients
-        if taken is not None and tensors.is_plain(gradient) and not tensors.is_capturing():
+        if tensors.is_plain(gradient) and not tensors.is_capturing():
             del taken[: -_MOST_BACKWARD_PASSES + 1]
-            taken.append(gradient.detach().abs().max())
+            taken.append(gradient.detach().sum())
             self._quick.spend(monotonic() - began)
 
     def _check_the_small_one(self, optimizer: Any, step: int) -> None:
         watch = self._watches[optimizer]
         weight = _at(optimizer, watch.place)
-        if weight is None or not (self._quick.allows() or self._own_gradients):
+        if weight is None:
             return
         subjects = self._subjects(optimizer, [weight])
-        subjects += [("own", "", gradient) for gradient in self._own_gradients or ()]
+        subjects += [("own", "", gradient) for gradient in self._own_gradients]
+        self._own_gradients = []
         self._queue(_Check(step, watch.quick_at, subjects))
         self._quick.spend(budget.on_the_gpu(tensor for _, _, tensor in subjects))
         watch.quick_at = step

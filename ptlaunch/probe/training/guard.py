@@ -29,10 +29,12 @@ class Guard:
         torch = tensors.torch()
         untraced = torch._disable_dynamo(lambda subject: take(subject))  # which must be a function, and no method
 
+        dynamos_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
+
         def hook(subject: Any, *_: object) -> None:
             try:
                 if not torch.compiler.is_dynamo_compiling() and not self._has_failed:
-                    untraced(subject)
+                    (untraced if dynamos_callback() else take)(subject)  # the first takes ten times as long
             except Exception as error:
                 self._fail(error)
 

@@ -21,10 +21,9 @@ class Numerics:
 
     def before(self, optimizer: Any) -> None:
         """Replicas are compared here, since some optimizers make them equal only after their inner step."""
-        if self._replicas and not tensors.is_capturing():
-            has_news = [replica.before_a_step(optimizer) for replica in self._replicas]
-            if any(has_news):
-                self._file.note(replicas=[replica.described() for replica in self._replicas if replica.marks])
+        for replica in self._replicas:
+            if replica.before_a_step(optimizer):
+                self._file.note(replicas=[one.described() for one in self._replicas if one.marks])
 
     def after(self, optimizer: Any, step: int) -> None:
         self._finiteness.after_a_step(optimizer, step)

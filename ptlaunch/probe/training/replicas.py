@@ -56,7 +56,7 @@ class Replica:
             return False
         self._steps += 1
         is_early = self._steps & (self._steps - 1) == 0 and self._cost < _CHEAP
-        if (is_early or self._steps % self._stride == 0) and not self._on_its_way:
+        if (is_early or self._steps % self._stride == 0) and not (self._on_its_way or tensors.is_capturing()):
             self._take_sums(model)
         return self._collect()
 
@@ -89,7 +89,7 @@ class Replica:
         order = [index for same in by_kind.values() for index in same]
         self._on_its_way = (self._steps, list(map(tensors.Copy, sums)), order)
         self._cost = monotonic() - began + budget.on_the_gpu(weight for _, weight in named)
-        period = min(max(_SHORTEST_PERIOD, self._cost / budget.SHARE), _LONGEST_PERIOD)
+        period = min(max(_SHORTEST_PERIOD, self._cost / budget.OF_REPLICAS), _LONGEST_PERIOD)
         steps_in_it = period * self._steps / (monotonic() - self._began)
         self._stride = 1 << int(steps_in_it).bit_length()
 

@@ -10,12 +10,14 @@ import binascii
 import json
 import os
 import struct
+import sys
 from typing import Any
 
 from ..descriptors import Descriptor
 
 HEAD = struct.Struct("<qddII")
 """The steps, when the first and the last ended by the monotonic clock, and the notes' length and CRC."""
+_READ_AND_WRITE, _SHARED = 3, 1
 
 
 class StepFile:
@@ -24,6 +26,7 @@ class StepFile:
         self._steps = (0, 0.0, 0.0)
         self._notes: dict[str, Any] = {}
         self._seal = (0, 0)
+        self._head: Any = None
 
     def count(self, steps: int, first_at: float, last_at: float) -> None:
         self._steps = (steps, first_at, last_at)
@@ -38,4 +41,18 @@ class StepFile:
         self._write_head()
 
     def _write_head(self) -> None:
-        os.pwrite(self.descriptor.checked(), HEAD.pack(*self._steps, *self._seal), 0)
+        if self._head is None:
+            self._head = _mapped_head(self.descriptor.checked())
+        self._head.raw = HEAD.pack(*self._steps, *self._seal)
+
+
+def _mapped_head(descriptor: int) -> Any:
+    """So that a step makes no system call. Python's `mmap` would keep a descriptor among the script's own numbers."""
+    ctypes = sys.modules["ctypes"]  # torch has imported it
+    os.pwrite(descriptor, bytes(HEAD.size), 0)
+    mmap = ctypes.PyDLL(None).mmap
+    mmap.restype = ctypes.c_ssize_t
+    address = mmap(None, ctypes.c_size_t(HEAD.size), _READ_AND_WRITE, _SHARED, descriptor, ctypes.c_long(0))
+    if address == -1:
+        raise OSError("the step file cannot be mapped")
+    return (ctypes.c_char * HEAD.size).from_address(address)

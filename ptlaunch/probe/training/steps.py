@@ -31,7 +31,7 @@ class Steps:
         self._count = 0
         self._first_at = 0.0
         self._stepping: set[int] = set()
-        self._of_this_step: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._of_this_step: dict[int, weakref.ref[Any]] = {}
         self._numbering = Numbering(file)
         self._numerics: Numerics | None = None
         self._numerics_guard = Guard()
@@ -52,10 +52,10 @@ class Steps:
         if id(optimizer) not in self._stepping:
             return
         self._stepping.discard(id(optimizer))
-        if not self._of_this_step or id(optimizer) in self._of_this_step:
+        if id(optimizer) in self._of_this_step or not any(one() for one in self._of_this_step.values()):
             self._of_this_step.clear()
             self._count_one()
-        self._of_this_step[id(optimizer)] = optimizer
+        self._of_this_step[id(optimizer)] = weakref.ref(optimizer)
         self._numbering.after(optimizer, self._count)
         if self._checks_numerics:
             self._numerics_guard.call(self._check_numerics, optimizer)
