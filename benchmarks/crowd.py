@@ -15,6 +15,7 @@ from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import MemoryUse
 from ptlaunch.model.pace import NodeWindow, RankWindow
 from ptlaunch.model.ranks import Failure, RankView
+from ptlaunch.model.training import Spent, Training
 from ptlaunch.net import dial
 from ptlaunch.net.channel import BROKEN
 from ptlaunch.rollcall import echo, handshake, listener, wire
@@ -24,6 +25,7 @@ PORT = 23456
 HEARTBEAT = 5
 WINDOW = 10
 """The default. The lead names its own."""
+TRAINING = Training(1200, 800, True, None, None, 0.412, True, 0.21, Spent(9.127, 14.331, 41.05, 493.118, saving=9.514))
 FAILURE = Failure(Outcome(42, Finding("worker-exit", "the last rank exited", "")), "cause")
 VERSIONS = m.Versions(platform.python_version(), version("torch"))
 """Read once: for each member it takes so long that the last ones miss the handshake's limit."""
@@ -106,7 +108,7 @@ class Member:
                 case m.CheckPath():
                     self.tasks.append(asyncio.create_task(self.check(message)))
                 case m.Start():
-                    self.tell(m.Report(0, "running"))
+                    self.tell(m.Report(0, "running", training=TRAINING))
                     self.started.set()
                 case m.Survey():
                     self.send(

@@ -211,6 +211,8 @@ class Node:
 
     async def _answer(self, survey: m.Survey) -> None:
         ranks = await inspection.views(self.group, survey.detail, self._services.plan, survey.in_stall)
+        if self.group:
+            self.group.watch_training()
         self._workers_changed()
         with self.feed() as (member, now):
             member.report(now)

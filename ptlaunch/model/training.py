@@ -34,6 +34,8 @@ class Notes:
     """Its optimizer had some before the first step, so it was restored."""
     saved_after: int | None = None
     saved_at: float | None = None
+    saved_to: int = 0
+    """A checksum of the path."""
     loaded_from: float | None = None
     """When the newest file was written that it loaded before its first step."""
     non_finite: NonFinite | None = None
@@ -73,6 +75,8 @@ class Save:
     """Seconds since the epoch."""
     until: float
     """By then it was written: the next step had ended, or nothing more was seen."""
+    path: int = 0
+    """A checksum."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ _EXCLUSIVE = (
     *((without, name) for without in ("exec", "no_roll_call") for name in ("max_repeats", "restart_window")),
     ("exec", "check_numerics"),
     ("no_probe", "check_numerics"),
+    ("no_probe", "max_repeats"),
     ("per_node", "local_rank_arg"),
     ("per_node", "per_worker"),
 )

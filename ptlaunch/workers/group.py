@@ -181,14 +181,14 @@ class WorkerGroup:
             self._next_sample = now + min(1.0, settings.node_timeout / 10, settings.patience / 4) - 0.05
             self.ranks.poll()
         self.meter.tick(self.ranks.all())
-        self._watch_training()
+        self.watch_training()
         if self._learn_at is None and self.has_trained:
             self._learn_at = now + _BEFORE_LEARNING
         if self._learn_at is not None and now >= self._learn_at and not self._stop:
             self._learn_at = math.inf
             self._services.spawner.learn()
 
-    def _watch_training(self) -> None:
+    def watch_training(self) -> None:
         ranks = self.ranks.all()
         is_ending = self._stop or bool(self.failures) or any(rank.phase == "failed" for rank in ranks)
         self.watcher.look(ranks, self.has_trained, is_ending)
@@ -305,7 +305,7 @@ class WorkerGroup:
         if self.ranks.first_copy.is_holding and not (status or self._stop):
             self._services.events.emit(RanOnce())
         with self._services.tasks.side():
-            self._watch_training()
+            self.watch_training()
         worker.is_judged = True
         self._torchrun_may_restart &= not self.failures.forbid_a_restart_here
         is_for_torchrun = self._torchrun_may_restart or not self.failures

@@ -53,6 +53,8 @@ class Rank(ABC):
         self.progress = Progress(self._clock())
         """That of the rank's main Python process, once there is one."""
         self.rest = Rest()
+        self.measured_at = (0.0, 0.0)
+        """When its usage was read the last two times."""
         self.lately: deque[StackSample] = deque(maxlen=SAMPLES_OF_A_PACE)
         self.own_gpu_share = 0.0
         self.unresolvable: set[str] = set()
@@ -136,6 +138,10 @@ class Rank(ABC):
             seconds=usual and round(usual, 6),
             save_age=saved_at and round(max(0.0, time.time() - saved_at), 1),
         )
+
+    @property
+    def works_without_moving(self) -> bool:
+        return self.rest.has_worked and self.measured_at[0] > self.moved_at
 
     def recent_stack(self, renews: bool) -> StackSample | None:
         if not (self.probe and self.probe.has_torch) or self.leaving:

@@ -10,6 +10,7 @@ import gc
 import hashlib
 import os
 import signal
+import subprocess
 import time
 
 import torch
@@ -129,6 +130,8 @@ def provoke(fault, net, inputs):
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hang":
         time.sleep(ARGS.pause)  # hangs
+    if fault == "child":
+        subprocess.run(["timeout", str(ARGS.pause), "sh", "-c", "while :; do :; done"])
     if fault == "nan":
         inputs[0, 0] = float("nan")
     if fault == "inf-weight":

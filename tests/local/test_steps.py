@@ -216,6 +216,7 @@ def test_a_stall_among_regular_steps_is_told_early_and_fails_no_liveness_probe(l
         ("evaluate", (), "useful"),
         ("score", (), "useful"),
         ("save", (), "saving"),
+        ("child", (), "unknown"),
         ("hang", ("--stall-report=60",), "stalled"),
     ],
 )

@@ -185,12 +185,19 @@ def test_not_resumed(runs, began_at):
         ([(0, 100, 80), (80, 0, None), (80, 0, None)], 3),
         ([(0, 10, 5), (5, 10, 5), (10, 10, 5)], 1),
         ([(None, 10, 5), (None, 10, 5)], 1),
-        ([(None, 10, None), (None, 10, None)], 2),
+        ([(None, 10, None), (None, 10, None)], 1),
+        ([(0, 100, 80), (0, 100, 80)], 2),
         ([(None, 0, None), (None, 0, None)], 2),
     ],
 )
 def test_failures_without_progress(runs, count):
     assert repeats.without_progress(history(*runs)) == count
+
+
+def test_a_sweep_that_saves_each_model_under_its_own_name_makes_progress():
+    first, second = history((0, 20, 20), (0, 20, 20))
+    elsewhere = replace(second.training, save=replace(second.training.save, path=1))
+    assert repeats.without_progress([first, replace(second, training=elsewhere)]) == 1
 
 
 def test_a_long_job_with_no_steps_is_not_known_to_be_stuck():

@@ -79,6 +79,8 @@ class Rest:
         self._last: Usage | None = None
         self._idle_since = self._gpu_idle_since = 0.0
         self._knows_gpu = False
+        self.has_worked = False
+        """Between the last two readings."""
         self._alarms: frozenset[float] = frozenset()
         """Of the sleeps that have lasted for all of this rest."""
 
@@ -88,7 +90,9 @@ class Rest:
     def take(self, usage: Usage, any_byte_counts: bool, longest_gap: float) -> None:
         """After a longer gap the node was frozen, and its rates mean nothing."""
         last, self._last = self._last, usage
-        if last is None or usage.time - last.time > longest_gap or worked(last, usage, any_byte_counts):
+        is_fresh = last is None or usage.time - last.time > longest_gap
+        self.has_worked = last is not None and not is_fresh and worked(last, usage, any_byte_counts)
+        if is_fresh or self.has_worked:
             self._idle_since = self._gpu_idle_since = usage.time
             self._alarms = usage.alarms
         self._alarms &= usage.alarms

@@ -20,6 +20,8 @@ class Sight:
     rank: int
     times: StepTimes
     sample: StackSample | None = None
+    has_worked: bool = False
+    """Since it last moved, in any thread or child."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ class Meter:
 
     def _follow_the_pause(self, moment: Moment, seconds: float) -> None:
         samples = {one.rank: one.sample for one in moment.ranks if one.sample}
-        if self._pause.add(seconds, samples, moment.is_ending):
+        delegates = any(one.has_worked and one.sample and _sleeps_by_itself(one.sample) for one in moment.ranks)
+        self._pause.has_work_aside |= delegates
+        if self._pause.add(seconds, samples, moment.is_ending) or delegates:
             self._excused_at = moment.now
         if moment.stalled_for is not None and not moment.is_ending:
             # The word that a stall is over comes after its first step.
@@ -102,7 +106,8 @@ class Meter:
                 self._saved_at[one.rank] = saved_at
                 savers[one.rank] = count.notes.saved_after or 0
                 steps = self._steps_of_earlier_processes + savers[one.rank]
-                save = Save(steps, save.at if save and save.steps == steps else saved_at, moment.wall)
+                began_at = save.at if save and save.steps == steps else saved_at
+                save = Save(steps, began_at, moment.wall, count.notes.saved_to)
         self._known = replace(self._known, save=save)
         return savers
 
@@ -167,3 +172,7 @@ class Meter:
         rounded = Spent(**{name: round(seconds, 3) for name, seconds in spent.items()})
         steps = self._steps_of_earlier_processes + made_by_all([times.count.steps for times in self._stepping])
         return replace(self._known, steps=steps, unexplained=unexplained, spent=rounded)
+
+
+def _sleeps_by_itself(sample: StackSample) -> bool:
+    return sample.is_asleep and sample.activity != "waiting"

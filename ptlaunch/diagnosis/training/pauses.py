@@ -48,6 +48,8 @@ class Pause:
         self.savers: set[int] = set()
         self.was_reported = False
         """As a stall."""
+        self.has_work_aside = False
+        """A rank has slept while a thread or a child of its own worked."""
         self._lately: dict[int, deque[StackSample]] = defaultdict(lambda: deque(maxlen=_LATELY))
 
     def add(self, seconds: float, samples: Mapping[int, StackSample], is_ending: bool) -> bool:
@@ -88,7 +90,7 @@ class Pause:
         shares = defaultdict(float, {name: seconds * scale for name, seconds in named.items()})
         rest = extra - sum(shares.values())
         is_long = rest > max(_SHORTEST, _STEPS_OF_A_PAUSE * (usual or 0.0))
-        if usual is None and steps:
+        if usual is None and steps and not self.was_reported:
             shares["stepping"] += rest
         elif is_long:
             self._share_out(rest, shares, has_ended=steps > 0)
@@ -100,8 +102,9 @@ class Pause:
         return shares
 
     def _share_out(self, rest: float, shares: dict[str, float], has_ended: bool) -> None:
+        is_a_stall = self.was_reported or (rest < _LONGEST_UNREPORTED and not self.has_work_aside)
         names = {
-            Doing.IDLE: "stalled" if self.was_reported or rest < _LONGEST_UNREPORTED else "unknown",
+            Doing.IDLE: "stalled" if is_a_stall else "unknown",
             Doing.BUSY: "stalled" if self.was_reported else "unknown",
             Doing.AFTER_A_SAVE: "stalled" if self.was_reported else "saving" if has_ended else "unknown",
             Doing.RUNNING_THE_MODEL: "evaluating",

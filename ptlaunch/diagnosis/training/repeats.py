@@ -9,11 +9,12 @@ from ptlaunch.diagnosis.training.resuming import Stretch
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
 from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.training import Training
 
 _PLACE = re.compile(r"\S+:\d+ in \S+")
 _WHO = re.compile(r"\(node \d+, [^)]*\)")
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?")
-_LONGEST_WITHOUT_PROGRESS = 60.0
+_LONGEST_WITHOUT_PROGRESS = 10.0
 """Of a job with no steps. If it has trained for longer, nothing shows that it got nowhere."""
 
 
@@ -57,17 +58,15 @@ def without_progress(attempts: Sequence[AttemptRecord]) -> int:
 
 
 def _is_no_further(stretch: Stretch, furthest: Stretch) -> bool:
-    if stretch.is_placed:
-        return stretch.end <= furthest.end
-    training = stretch.training
-    may_have_resumed = training.save or furthest.training.save or training.had_state or stretch.is_from_a_save
-    return not may_have_resumed and training.steps <= furthest.training.steps
+    """A script that trains one model after another numbers each from 0, but saves each under another name."""
+    own, earlier = stretch.training.save, furthest.training.save
+    has_saved_elsewhere = own is not None and (earlier is None or own.path != earlier.path)
+    return stretch.is_placed and stretch.end <= furthest.end and not has_saved_elsewhere
 
 
 def _has_done_nothing(record: AttemptRecord) -> bool:
-    if not record.training:
-        return record.duration < _LONGEST_WITHOUT_PROGRESS
-    return not record.training.save and record.training.spent.preparing < _LONGEST_WITHOUT_PROGRESS
+    training = record.training or Training()
+    return not training.save and training.spent.preparing < _LONGEST_WITHOUT_PROGRESS
 
 
 def describe(attempts: Sequence[AttemptRecord]) -> list[str]:

@@ -29,4 +29,5 @@ class Budget:
         return monotonic() >= self._paid_off_at
 
     def spend(self, seconds: float) -> None:
+        """Of its thread's time, so that a busy machine does not make the checks rare."""
         self._paid_off_at = max(self._paid_off_at, monotonic() - _HEAD_START) + seconds / self._share

@@ -11,7 +11,7 @@ import math
 import sys
 import weakref
 from collections import deque
-from time import monotonic
+from time import thread_time
 from typing import Any
 
 from . import budget, tensors
@@ -88,13 +88,13 @@ class Finiteness:
             return
         if tensors.is_capturing():
             return
-        began = monotonic()
+        began = thread_time()
         if optimizer not in self._watches:
             self._watches[optimizer] = self._watch(optimizer)
         if self._hooked or self._quick.allows():
             self._check_the_small_one(optimizer, step)
             self._collect()
-            self._quick.spend(monotonic() - began)
+            self._quick.spend(thread_time() - began)
         if self._whole.allows() and not self._is_done:
             self._check_all(optimizer, step)
         self._collect()
@@ -119,11 +119,11 @@ class Finiteness:
         return _Watch(min(sizes, key=sizes.__getitem__, default=None))
 
     def _take_own_gradient(self, gradient: Any) -> None:
-        began, taken = monotonic(), self._own_gradients
+        began, taken = thread_time(), self._own_gradients
         if tensors.is_plain(gradient) and not tensors.is_capturing():
             del taken[: -_MOST_BACKWARD_PASSES + 1]
             taken.append(gradient.detach().sum())
-            self._quick.spend(monotonic() - began)
+            self._quick.spend(thread_time() - began)
 
     def _check_the_small_one(self, optimizer: Any, step: int) -> None:
         watch = self._watches[optimizer]
@@ -138,11 +138,11 @@ class Finiteness:
         watch.quick_at = step
 
     def _check_all(self, optimizer: Any, step: int) -> None:
-        began, watch = monotonic(), self._watches[optimizer]
+        began, watch = thread_time(), self._watches[optimizer]
         subjects = self._subjects(optimizer, [weight for group in optimizer.param_groups for weight in group["params"]])
         self._queue(_Check(step, watch.whole_at, subjects))
         self._collect()
-        self._whole.spend(monotonic() - began + budget.on_the_gpu(tensor for _, _, tensor in subjects))
+        self._whole.spend(thread_time() - began + budget.on_the_gpu(tensor for _, _, tensor in subjects))
         watch.whole_at = step
 
     def _subjects(self, optimizer: Any, weights: list[Any]) -> list[tuple[str, str, Any]]:

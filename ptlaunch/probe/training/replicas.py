@@ -9,7 +9,7 @@ from __future__ import annotations
 import binascii
 import weakref
 from collections import deque
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from . import budget, tensors
@@ -78,7 +78,7 @@ class Replica:
         return self._optimizer() is optimizer
 
     def _take_sums(self, model: Any) -> None:
-        began, named = monotonic(), _replicated(model)
+        began, named = thread_time(), _replicated(model)
         if not _keeps_weights_equal(model) or [name for name, _ in named] != self._names:
             self._is_comparable = False
             return
@@ -88,7 +88,7 @@ class Replica:
         sums = [tensors.torch().stack([_sum_of_bits(named[index][1]) for index in same]) for same in by_kind.values()]
         order = [index for same in by_kind.values() for index in same]
         self._on_its_way = (self._steps, list(map(tensors.Copy, sums)), order)
-        self._cost = monotonic() - began + budget.on_the_gpu(weight for _, weight in named)
+        self._cost = thread_time() - began + budget.on_the_gpu(weight for _, weight in named)
         period = min(max(_SHORTEST_PERIOD, self._cost / budget.OF_REPLICAS), _LONGEST_PERIOD)
         steps_in_it = period * self._steps / (monotonic() - self._began)
         self._stride = 1 << int(steps_in_it).bit_length()

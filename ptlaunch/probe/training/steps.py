@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import os
 import sys
@@ -81,7 +82,9 @@ class Steps:
         call = stacks.caller(frame, _SERIALIZATION, "save")
         if call and not _is_for_pickle(call):
             self._noted_save = (self._count, monotonic())
-            self._file.note(saved_after=self._count, saved_at=time())
+            target = call.f_locals.get("f")
+            path = target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", "")
+            self._file.note(saved_after=self._count, saved_at=time(), saved_to=binascii.crc32(ascii(path).encode()))
 
     def loads(self, frame: FrameType) -> None:
         """Is called for each storage. Only what comes before the first step can be a checkpoint to resume from."""

@@ -21,8 +21,9 @@ class MissingSteps:
 
     def heard(self, member: MemberRecord, now: float) -> None:
         training = member.report.training
-        if training and training.steps:
+        if training:
             self._explained_at = max(self._explained_at, now - training.unexplained)
+        if training and training.steps:
             self._latest = self._of_nodes[member] = training
 
     @property

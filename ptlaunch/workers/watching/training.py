@@ -24,7 +24,8 @@ class TrainingWatcher:
         for rank in ranks:
             if steps := rank.step_reader:
                 steps.read()
-                sights.append(Sight(rank.rank, steps.times, rank.recent_stack(self._meter.awaits_a_step)))
+                sample = rank.recent_stack(self._meter.awaits_a_step)
+                sights.append(Sight(rank.rank, steps.times, sample, rank.works_without_moving))
         still = min((rank.still for rank in ranks if rank.alive), default=0.0)
         stalled_for = still if self.stall_is_reported else None
         self._meter.take(Moment(time.monotonic(), time.time(), sights, trains, is_ending, stalled_for))

@@ -51,6 +51,7 @@ class WorkMeter:
         for worker in still:
             if worker.pid in found:
                 worker.rest.take(found[worker.pid], worker.sample.hides_operations, self._period + _LATE)
+                worker.measured_at = (worker.measured_at[1], self._clock())
             else:
                 worker.rest.forget()
         # Asking the driver takes a process, and its answer matters only if nothing else works.
