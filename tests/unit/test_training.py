@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +16,8 @@ from ptlaunch.model.ranks import AttemptRecord, Frame
 from ptlaunch.model.training import Count, Notes, Save, Spent, Training, Use
 from ptlaunch.report import wording
 from ptlaunch.rollcall.lead.missing_steps import MissingSteps
+from ptlaunch.rollcall.lead.roster import MemberRecord
+from ptlaunch.rollcall.messages import Join, Report
 
 TICK = 0.25
 EPOCH = 1_800_000_000.0
@@ -74,6 +75,12 @@ def test_only_a_pause_with_no_reason_is_unexplained(sample, unexplained):
     assert training.is_regular and training.unexplained == pytest.approx(unexplained, abs=1)
 
 
+def test_a_hang_in_the_middle_of_a_long_step_is_unexplained_from_its_start():
+    lines = [StackSample(0.0, stack=(Frame("/job/train.py", line, "train"),)) for line in range(4)]
+    training = metered([*stepping(9, 2.0), *((line, 0.4) for line in lines), (SLEEPS, 12)])
+    assert training.unexplained > 11 and training.spent.evaluating == 0
+
+
 def test_steps_that_cannot_be_counted_are_no_stall():
     assert metered([*stepping(5, 0.5), (WAITS, 3600)]).spent.stalled == 0
 
@@ -87,7 +94,7 @@ def test_steps_of_any_length_are_not_regular():
 @pytest.mark.parametrize(("step", "is_regular", "limit"), [(0.1, True, 15), (4.0, True, 40), (0.1, False, None)])
 def test_missing_steps_are_overdue_in_time_for_a_survey(step, is_regular, limit):
     missing, training = MissingSteps(0.0, is_on=True), Training(50, step_seconds=step, is_regular=is_regular)
-    missing.heard(SimpleNamespace(report=SimpleNamespace(training=training)), 100.0)
+    missing.heard(MemberRecord(Join("", "a", 0, 1, 1), 0, 0.0, report=Report(training=training)), 100.0)
     overdue = [seconds for seconds in range(60) if missing.are_overdue(100.0 + seconds)]
     assert (limit * 0.7 <= overdue[0] <= limit - 3) if limit else not overdue
 

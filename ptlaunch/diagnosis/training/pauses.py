@@ -7,12 +7,13 @@ from enum import IntEnum
 from ptlaunch.diagnosis.slow import stack_samples
 from ptlaunch.diagnosis.stall import phases
 from ptlaunch.model.pace import StackSample
-from ptlaunch.model.ranks import Frame, users_frame
+from ptlaunch.model.ranks import users_frame
 
 _LINES_OF_A_LOOP = 3
 """A rank that has lately been awake at so many lines is not stuck at one."""
-_LATELY = 20
-"""Samples."""
+_LATELY = 12
+_JUST_NOW = 4
+"""Samples, of which there are four in a second."""
 _SHORTEST = 1.0
 _STEPS_OF_A_PAUSE = 2.0
 """A step that takes less than both of these longer than usual is just a slow one."""
@@ -68,8 +69,8 @@ class Pause:
             return Doing.RUNNING_THE_MODEL
         if rank in self.savers and self._is_still_aside(seen):
             return Doing.AFTER_A_SAVE
-        moves = len({one.counts for one in self._lately[rank]}) > _LATELY // 4
-        return Doing.IDLE if (seen.is_asleep or seen.activity == "waiting") and not moves else Doing.BUSY
+        moves = len({one.counts for one in self._lately[rank]}) > _LATELY // 2
+        return Doing.BUSY if _is_awake(seen) or moves else Doing.IDLE
 
     def _is_still_aside(self, seen: StackSample) -> bool:
         """For a rank that has saved: it is neither back at training, nor where a rank is that has not saved."""
@@ -78,9 +79,12 @@ class Pause:
         return not is_training and seen.stack not in of_others
 
     def _is_in_a_loop(self, rank: int) -> bool:
-        awake = [one for one in self._lately[rank] if not one.is_asleep and one.activity != "waiting"]
-        places: set[Frame | None] = {one.stack[0] if _runs_forward(one) else users_frame(one.stack) for one in awake}
-        return len(places) >= _LINES_OF_A_LOOP
+        """True if it is awake now and then, and not at one line. Within the model, two lines are enough."""
+        lately = list(self._lately[rank])
+        awake = [one for one in lately if _is_awake(one)]
+        places = {one.stack[0] if _runs_forward(one) else users_frame(one.stack) for one in awake}
+        enough = _LINES_OF_A_LOOP - any(map(_runs_forward, awake))
+        return len(places) >= enough and any(map(_is_awake, lately[-_JUST_NOW:]))
 
     def divide(self, length: float, usual: float | None, steps: int) -> dict[str, float]:
         """Shares it out among the fields of `Spent`. `steps` have ended it, and each usually takes `usual` seconds."""
@@ -102,10 +106,11 @@ class Pause:
         return shares
 
     def _share_out(self, rest: float, shares: dict[str, float], has_ended: bool) -> None:
+        is_an_evaluation = self.seconds[Doing.RUNNING_THE_MODEL] > rest / 4  # few samples can miss its other lines
         is_a_stall = self.was_reported or (rest < _LONGEST_UNREPORTED and not self.has_work_aside)
         names = {
             Doing.IDLE: "stalled" if is_a_stall else "unknown",
-            Doing.BUSY: "stalled" if self.was_reported else "unknown",
+            Doing.BUSY: "stalled" if self.was_reported else "evaluating" if is_an_evaluation else "unknown",
             Doing.AFTER_A_SAVE: "stalled" if self.was_reported else "saving" if has_ended else "unknown",
             Doing.RUNNING_THE_MODEL: "evaluating",
         }
@@ -113,6 +118,10 @@ class Pause:
         for doing, name in names.items():
             shares[name] += rest * self.seconds[doing] / seen if seen else 0.0
         shares["unknown"] += 0.0 if seen else rest
+
+
+def _is_awake(seen: StackSample) -> bool:
+    return not seen.is_asleep and seen.activity != "waiting"
 
 
 def _runs_forward(seen: StackSample) -> bool:
