@@ -1,12 +1,11 @@
 """One run of a job, put together from what its launchers recorded."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ptlaunch.explain.history import clocks, nodes, runs
+from ptlaunch.explain.history import clocks, nodes, runs, track
 from ptlaunch.explain.history.nodes import Node
 from ptlaunch.explain.history.records import MOST_ATTEMPTS, Attempt, Launcher, Period, Sighting
 from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
@@ -135,7 +134,8 @@ class Account:
         totals = {stage: sum(node.totals[stage] for node in self.witnesses) for stage in Stage}
         lives = [life for node in self.witnesses for life in node.lives]
         lived = sum(end - start for start, end in lives)
-        scale = _covered(lives) / lived if lived else 1.0
+        covered = sum(end - start for start, end in track.union(lives))
+        scale = covered / lived if lived else 1.0
         return {stage: seconds * scale for stage, seconds in totals.items()}
 
     @cached_property
@@ -179,14 +179,6 @@ def _not_seen_to_end(launcher: Launcher) -> Attempt:
     if outcome.cause and outcome.cause.code in ("terminated", "node-lost"):
         ending = outcome.cause.code
     return replace(attempt, duration=launcher.track.now - assignment.time, ending=ending, cause=outcome.cause)
-
-
-def _covered(lives: Iterable[tuple[float, float]]) -> float:
-    seconds, reached = 0.0, -math.inf
-    for start, end in sorted(lives):
-        seconds += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return seconds
 
 
 def _end_to_end(attempts: Sequence[Attempt]) -> list[Attempt]:

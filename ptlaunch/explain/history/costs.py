@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ptlaunch.diagnosis.catalogue import SLOW
+from ptlaunch.explain.history import track
 from ptlaunch.explain.history.account import Account
 from ptlaunch.explain.history.records import Period, Sighting
 from ptlaunch.model.finding import STALLS
 from ptlaunch.model.training import Loss
 
-_SLOW = ("straggler", "slow-input", "slowdown")
 _WAITED = re.compile(r"(?:waited|worked for) (\d{1,9}) s")
 _SHARE = re.compile(r"(\d{1,2})% of (?:its|the) time")
 """Files of 0.2.0 have a stall's start and a slowness's cost only in the finding's words."""
@@ -22,7 +23,7 @@ class Costs:
         self._account = account
         ends = (attempt.ended_at for attempt in account.attempts) if account.has_clock else ()
         self._ends = [*sorted(end for end in ends if end is not None), account.end]
-        self.stalls = _joined(sorted(self._stalls()))
+        self.stalls = track.union(self._stalls())
         """From the last sign of progress on, by the lead's clock."""
         self.losses = sorted([*self._of_restarts(), *self._of_slowness()], key=lambda loss: -loss.seconds)
         self.by_host: dict[str | None, float] = defaultdict(float)
@@ -33,8 +34,8 @@ class Costs:
         """The seconds that a stall or a slowness has taken."""
         finding = sighting.finding
         if finding.code in STALLS:
-            return sum(end - start for start, end in _joined(sorted(self._spans_of_a_stall(sighting))))
-        if finding.code not in _SLOW:
+            return sum(end - start for start, end in track.union(self._spans_of_a_stall(sighting)))
+        if finding.code not in SLOW:
             return 0.0
         stated = _SHARE.search(finding.message)
         share = finding.cost or (int(stated[1]) / 100 if stated else _SLOW_AT_LEAST)
@@ -75,19 +76,9 @@ class Costs:
         by_cause: dict[tuple[str, str | None], list[tuple[int, float]]] = defaultdict(list)
         for sighting in self._account.sightings:
             has_passed = any(period.ended_at for period in sighting.periods)
-            if (sighting.finding.code in _SLOW or has_passed) and (seconds := self.of(sighting)):
+            if (sighting.finding.code in SLOW or has_passed) and (seconds := self.of(sighting)):
                 by_cause[sighting.finding.code, sighting.finding.host].append((sighting.count, seconds))
         return [
             Loss(code, host, sum(times for times, _ in each), sum(seconds for _, seconds in each))
             for (code, host), each in by_cause.items()
         ]
-
-
-def _joined(spans: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    joined: list[tuple[float, float]] = []
-    for start, end in spans:
-        if joined and start <= joined[-1][1]:
-            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
-        else:
-            joined.append((start, end))
-    return joined

@@ -82,3 +82,14 @@ def totals(pieces: Iterable[Piece]) -> dict[Stage, float]:
         for stage, seconds in zip(STAGES, piece.seconds, strict=True):
             sums[stage] += seconds
     return sums
+
+
+def union(spans: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The same stretches of time, in order and apart."""
+    joined: list[tuple[float, float]] = []
+    for start, end in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        else:
+            joined.append((start, end))
+    return joined
