@@ -90,6 +90,7 @@ def main():
     else:
         if rank == 0:
             say("training finished")
+    del parallel  # if DDP outlives its group, freeing it can deadlock with gloo's threads
     dist.barrier()
     dist.destroy_process_group()
 

@@ -3,6 +3,7 @@
 "Last" is the highest rank. A healthy case trains until the file `finish` exists.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -169,5 +170,6 @@ if __name__ == "__main__":
     else:
         dist.init_process_group("gloo")
     CASES[sys.argv[1]]()
+    gc.collect()  # if DDP outlives its group, freeing it can deadlock with gloo's threads
     dist.destroy_process_group()
     print("finished", flush=True)

@@ -189,6 +189,19 @@ def test_the_example_trains_and_resumes_to_the_same_loss_as_torchrun(start):
     assert resumed.says(r"step 40: loss (\S+)") == whole.says(r"step 40: loss (\S+)")
 
 
+def test_the_example_frees_ddp_before_its_group(start, script):
+    """Otherwise it hangs in about one run of a hundred, inside torch and under any launcher."""
+    body = """
+        import runpy
+        def destroy(destroy=dist.destroy_process_group):
+            say("alive", sum(type(one) is torch.nn.parallel.DistributedDataParallel for one in gc.get_objects()))
+            destroy()
+        dist.destroy_process_group = destroy
+        runpy.run_path(sys.argv.pop(1), run_name="__main__")
+    """
+    assert start("ptlaunch", script(body, scripts.TORCH), TRAIN, "--steps=2").succeeds().says(r"alive (\d)") == ["0"]
+
+
 @pytest.mark.quick
 def test_auto_follows_a_real_cpu_quota(cgroup, start):
     inside = cgroup("cpu", ("cpu.cfs_quota_us", "200000"), ("cpu.max", "200000 100000"))
