@@ -365,7 +365,8 @@ _RUNNING = _stage(
         ),
         (
             "Look at the line that it names: in a data loader's worker, on a lock, in an extension that holds the GIL,"
-            " or in a thread that keeps a rank from exiting."
+            " or in a thread that keeps a rank from exiting. On gloo, a rank that holds the GIL as it ends may be in a"
+            " deadlock of torch's: `del` the DDP model before `destroy_process_group`."
         ),
     ),
     (

@@ -32,6 +32,8 @@ class Notes:
     """The job's own step number when the process began."""
     had_state: bool = False
     """Its optimizer had some before the first step, so it was restored."""
+    changed_optimizer: bool = False
+    """A later optimizer has taken the place of the first."""
     saved_after: int | None = None
     saved_at: float | None = None
     saved_to: int = 0
@@ -119,6 +121,8 @@ class Training:
     unexplained: float = 0.0
     """Seconds without a step, and without a sign that a rank saves, evaluates or compiles."""
     spent: Spent = Spent()
+    changed_optimizer: bool = False
+    """So an optimizer's step number is not the job's."""
 
     @property
     def number(self) -> int:

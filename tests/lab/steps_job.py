@@ -123,6 +123,14 @@ def score(net, inputs):
             net(inputs.repeat(512, 1))
 
 
+def judge(net, inputs):
+    """Another, which is asleep whenever it is seen."""
+    with torch.no_grad():
+        for _ in range(int(ARGS.pause)):
+            net(inputs)
+            time.sleep(1)
+
+
 def provoke(fault, net, inputs):
     if fault == "raise":
         raise ValueError(f"a bad batch of {time.time()} bytes")
@@ -138,7 +146,11 @@ def provoke(fault, net, inputs):
         net[2].weight.data[0, 0] = float("inf")
     if fault == "nudge":
         net[2].weight.data[0, 0] += 1e-3
-    pauses = {"evaluate": evaluate, "save": save_slowly, "score": lambda: score(net, inputs)}
+    if fault == "hang-without-gradients":
+        with torch.no_grad():
+            time.sleep(ARGS.pause)  # stands
+    pauses = {"evaluate": evaluate, "save": save_slowly}
+    pauses |= {"score": lambda: score(net, inputs), "judge": lambda: judge(net, inputs)}
     pauses.get(fault, lambda: None)()
 
 

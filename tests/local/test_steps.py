@@ -74,6 +74,31 @@ def test_an_attempt_that_has_not_resumed(launch, script):
     assert "27 steps will be done again" in job.err and job.report["seconds_by_use"]["redone"] > 27 * 0.02 - 0.1
 
 
+SWEEP = """
+    for fold in range(3):
+        if os.path.exists(f"fold{fold}"): continue
+        o = torch.optim.Adam(net.parameters())
+        for step in range(20):
+            backward(); o.step(); time.sleep(0.02)
+            if (attempt, fold, step) == (0, 1, 10): sys.exit(1)
+        torch.save(net.state_dict(), f"fold{fold}")
+"""
+ADVERSARIES = """
+    first, second = (torch.optim.Adam([weight]) for weight in net.parameters())
+    for step in range(30):
+        backward(); first.step(); time.sleep(0.02)
+        if step > 9: second.step()
+        if step == 20: torch.save(net.state_dict(), "saved")
+    sys.exit(1 - attempt)
+"""
+
+
+@pytest.mark.parametrize(("body", "begins_again"), [(SWEEP, False), (ADVERSARIES, True)], ids=["sweep", "adversaries"])
+def test_an_optimizer_that_takes_over_is_told_from_one_that_joins(start, script, body, begins_again):
+    job = start("ptlaunch", "--max-restarts=1", script(body, ALONE)).succeeds(quietly=False)
+    assert ("not-resumed" in job.warnings) == bool(job.report["seconds_by_use"]["redone"]) == begins_again
+
+
 def test_a_job_that_never_saved_may_begin_again(launch):
     job = launch("--max-restarts=1", job=RESUMING[1:]).succeeds(quietly=False)
     assert job.warnings == ["worker-signal"] and job.report["seconds_by_use"]["redone"] > 0
@@ -210,11 +235,17 @@ def test_a_stall_among_regular_steps_is_told_early_and_fails_no_liveness_probe(l
     assert [finding["code"] for finding in status(start, job)["findings"]] == [code]
 
 
+def test_a_hang_without_gradients_is_no_evaluation(launch):
+    text = warning(launch(job=("--fault=hang-without-gradients",)), "collective-stalled")
+    assert int(re.search(r"waited (\d+) s", text)[1]) < 60 and line_of(JOB, "# stands") in text
+
+
 @pytest.mark.parametrize(
     ("fault", "options", "use"),
     [
         ("evaluate", (), "useful"),
         ("score", (), "useful"),
+        ("judge", (), "useful"),
         ("save", (), "saving"),
         ("child", (), "unknown"),
         ("hang", ("--stall-report=60",), "stalled"),

@@ -1,11 +1,13 @@
 """The rules about steps: the meter of one attempt, the job's ledger, repeats, and ruined weights."""
 
+import ast
 import random
+import textwrap
 from dataclasses import replace
 
 import pytest
 
-from ptlaunch.diagnosis.training import ledger, merging, repeats, resuming
+from ptlaunch.diagnosis.training import evaluation_loops, ledger, merging, repeats, resuming
 from ptlaunch.diagnosis.training.meter import Meter, Moment, Sight
 from ptlaunch.diagnosis.training.numerics import NumericsRules, Place
 from ptlaunch.diagnosis.training.step_times import StepTimes
@@ -13,7 +15,8 @@ from ptlaunch.model.finding import Finding
 from ptlaunch.model.numerics import Mark, NonFinite, Numerics, RankNumerics, Replica
 from ptlaunch.model.pace import StackSample
 from ptlaunch.model.ranks import AttemptRecord, Frame
-from ptlaunch.model.training import Count, Notes, Save, Spent, Training, Use
+from ptlaunch.model.training import STEPS_UNTIL_NUMBERED, Count, Notes, Save, Spent, Training, Use
+from ptlaunch.probe.training.numbering import LAST_STEP_READ
 from ptlaunch.report import wording
 from ptlaunch.rollcall.lead.missing_steps import MissingSteps
 from ptlaunch.rollcall.lead.roster import MemberRecord
@@ -79,6 +82,42 @@ def test_a_hang_in_the_middle_of_a_long_step_is_unexplained_from_its_start():
     lines = [StackSample(0.0, stack=(Frame("/job/train.py", line, "train"),)) for line in range(4)]
     training = metered([*stepping(9, 2.0), *((line, 0.4) for line in lines), (SLEEPS, 12)])
     assert training.unexplained > 11 and training.spent.evaluating == 0
+
+
+LOOPS = """
+    @torch.no_grad()
+    def estimate_loss():
+        model.eval()
+        for k in range(200):  # evaluates
+            losses[k] = model(x).item()  # evaluates
+    @torch.no_grad()
+    def update_average():
+        for weight, average in zip(model.parameters(), averages):
+            average.lerp_(weight, 0.1)
+    for batch in loader:
+        model(batch).backward()
+        with torch.no_grad():
+            total += loss.item()
+        if is_due:
+            with autocast(), inference_mode():
+                while more():  # evaluates
+                    judge(model(x))  # evaluates
+            for x in held_out:  # evaluates
+                with torch.no_grad():  # evaluates
+                    model(x)  # evaluates
+            while not os.path.exists("go"):
+                time.sleep(1)
+    for batch in loader:
+        with torch.no_grad():
+            wanted = teacher(batch)
+        train_step(batch, wanted)
+"""
+
+
+def test_the_loops_that_evaluate():
+    source = textwrap.dedent(LOOPS)
+    marked = {number for number, line in enumerate(source.splitlines(), 1) if "# evaluates" in line}
+    assert evaluation_loops.lines(ast.parse(source)) == marked
 
 
 def test_steps_that_cannot_be_counted_are_no_stall():
@@ -152,6 +191,28 @@ def test_what_is_redone(later, useful, redone, unknown):
         {use: seconds for use, seconds in wanted.items() if seconds}
     )
     assert books.lost == pytest.approx(6 + redone) and books.is_whole == (not unknown)
+
+
+CHANGED = ("changed_optimizer", True)
+
+
+@pytest.mark.parametrize(
+    ("runs", "redone", "unknown"),
+    [
+        ([(0, 100, 80, CHANGED), (0, 50, None)], 0, 100),
+        ([(0, 100, 80), (0, 50, None, CHANGED)], 0, 100),
+        ([(0, 100, 80, CHANGED), (10, 50, None, LOADS_THE_SAVE)], 20, 0),
+        ([(0, 100, 80, CHANGED), (10, 50, None, ("had_state", True))], 0, 20),
+    ],
+    ids=["skips what it finished", "shows it later", "resumes a later stage", "restored"],
+)
+def test_step_numbers_place_nothing_in_a_job_that_changes_its_optimizer(runs, redone, unknown):
+    seconds = ledger.of(history(*runs), 0, 0, False).seconds
+    assert (seconds[Use.REDONE], seconds[Use.UNKNOWN]) == (redone, unknown) and not resuming.not_resumed(history(*runs))
+
+
+def test_the_lead_waits_for_as_many_steps_as_the_probe_reads():
+    assert STEPS_UNTIL_NUMBERED == LAST_STEP_READ
 
 
 def test_steps_are_lost_only_once_and_the_last_line_has_them():

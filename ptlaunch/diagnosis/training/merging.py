@@ -32,6 +32,7 @@ def merged(of_nodes: Iterable[Training | None]) -> Training | None:
         steps=made_by_all([training.steps for training in recent]),
         steps_before=max(numbers, default=None),
         had_state=any(training.had_state for training in seen),
+        changed_optimizer=any(training.changed_optimizer for training in seen),
         loaded_from=max((one.loaded_from for one in seen if one.loaded_from is not None), default=None),
         save=max((one.save for one in seen if one.save), key=lambda save: save.steps, default=None),
         spent=_spent(witness.spent, [training.spent for training in stepping]),

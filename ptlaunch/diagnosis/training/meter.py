@@ -11,6 +11,7 @@ from ptlaunch.model.pace import StackSample
 from ptlaunch.model.training import Save, Spent, Training
 
 _REMEMBERED = 31
+_WORTH_A_REASON = 0.5
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Sight:
     sample: StackSample | None = None
     has_worked: bool = False
     """Since it last moved, in any thread or child."""
+    is_in_an_evaluation: bool = False
+    """By the source of the lines that it is at."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,12 @@ class Meter:
         """For longer than usual."""
         return self._now - self._stepped_at > (self._known.step_seconds or 0.0)
 
+    @property
+    def lacks_a_step(self) -> bool:
+        """For so long that it is worth reading the script to see why."""
+        usual = self._known.step_seconds
+        return usual is not None and self._now - self._stepped_at > usual + _WORTH_A_REASON
+
     def take(self, moment: Moment) -> None:
         seconds, self._now = moment.now - self._now, moment.now
         if moment.trains and self._trains_from is None:
@@ -78,6 +87,7 @@ class Meter:
         samples = {one.rank: one.sample for one in moment.ranks if one.sample}
         delegates = any(one.has_worked and one.sample and _sleeps_by_itself(one.sample) for one in moment.ranks)
         self._pause.has_work_aside |= delegates
+        self._pause.evaluators = {one.rank for one in moment.ranks if one.is_in_an_evaluation}
         if self._pause.add(seconds, samples, moment.is_ending) or delegates:
             self._excused_at = moment.now
         if moment.stalled_for is not None and not moment.is_ending:
@@ -137,6 +147,7 @@ class Meter:
             known,
             steps_before=max(numbers) if numbers and not self._steps_of_earlier_processes else known.steps_before,
             had_state=known.had_state or any(one.had_state for one in notes),
+            changed_optimizer=bool(self._steps_of_earlier_processes) or any(one.changed_optimizer for one in notes),
             loaded_from=max(loaded, default=None),
         )
 

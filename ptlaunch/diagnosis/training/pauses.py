@@ -28,12 +28,14 @@ class Doing(IntEnum):
     BUSY = 1
     AFTER_A_SAVE = 2
     """It has saved, and has not gone back to training. It may upload the file."""
-    RUNNING_THE_MODEL = 3
+    WITHOUT_GRADIENTS = 3
+    """It is at a line of such a loop. It may evaluate, though it is never seen to move."""
+    RUNNING_THE_MODEL = 4
     """In a loop, as an evaluation does that has no function of its own."""
-    ENDING = 4
-    EVALUATING = 5
-    SAVING = 6
-    COMPILING = 7
+    ENDING = 5
+    EVALUATING = 6
+    SAVING = 7
+    COMPILING = 8
 
 
 _BY_NAME = {Doing.COMPILING: "compiling", Doing.SAVING: "saving", Doing.EVALUATING: "evaluating"}
@@ -47,6 +49,8 @@ class Pause:
     def __init__(self) -> None:
         self.seconds: dict[Doing, float] = defaultdict(float)
         self.savers: set[int] = set()
+        self.evaluators: set[int] = set()
+        """The ranks that are now in a loop without gradients."""
         self.was_reported = False
         """As a stall."""
         self.has_work_aside = False
@@ -67,6 +71,8 @@ class Pause:
             return named
         if any(_runs_forward(one) for one in self._lately[rank]) and self._is_in_a_loop(rank):
             return Doing.RUNNING_THE_MODEL
+        if rank in self.evaluators and not phases.distributed_call(seen.stack):
+            return Doing.WITHOUT_GRADIENTS
         if rank in self.savers and self._is_still_aside(seen):
             return Doing.AFTER_A_SAVE
         moves = len({one.counts for one in self._lately[rank]}) > _LATELY // 2
@@ -112,6 +118,7 @@ class Pause:
             Doing.IDLE: "stalled" if is_a_stall else "unknown",
             Doing.BUSY: "stalled" if self.was_reported else "evaluating" if is_an_evaluation else "unknown",
             Doing.AFTER_A_SAVE: "stalled" if self.was_reported else "saving" if has_ended else "unknown",
+            Doing.WITHOUT_GRADIENTS: "stalled" if self.was_reported else "evaluating" if has_ended else "unknown",
             Doing.RUNNING_THE_MODEL: "evaluating",
         }
         seen = sum(self.seconds[doing] for doing in names)

@@ -42,7 +42,7 @@ def _alike(attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:
 
 def without_progress(attempts: Sequence[AttemptRecord]) -> int:
     """How many of the latest attempts failed alike, and are known to have come no further than the one before."""
-    stretches = {stretch.record.attempt: stretch for stretch in resuming.stretches(attempts)}
+    stretches = resuming.by_attempt(attempts)
     alike, count = _alike(attempts), 0
     furthest: Stretch | None = None
     for earlier, record in itertools.pairwise([None, *alike]):
@@ -79,7 +79,7 @@ def describe(attempts: Sequence[AttemptRecord]) -> list[str]:
 
 
 def _steps(alike: Sequence[AttemptRecord], attempts: Sequence[AttemptRecord]) -> str:
-    stretches = {stretch.record.attempt: stretch for stretch in resuming.stretches(attempts)}
+    stretches = resuming.by_attempt(attempts)
     own = [stretches[record.attempt] for record in alike if record.attempt in stretches]
     if not own:
         return ", before any step" if stretches else ""

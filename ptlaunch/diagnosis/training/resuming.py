@@ -40,31 +40,34 @@ class Stretch:
 
 def stretches(attempts: Sequence[AttemptRecord]) -> Iterator[Stretch]:
     """Of the attempts that made steps."""
-    last = saver = None
-    first_stepped_at = None
-    for record in attempts:
-        if not (training := record.training) or not training.steps:
-            continue
-        if first_stepped_at is None:
-            first_stepped_at = (record.started_at or 0.0) + training.spent.importing + training.spent.preparing
-            last = Stretch(record, training, training.steps_before or 0)
-        elif last:
-            is_from_a_save = (training.loaded_from or 0.0) >= first_stepped_at - _CLOCKS_APART / 4
-            start = _start(training, saver, is_from_a_save)
-            last = Stretch(record, training, last.end if start is None else start, start is not None, is_from_a_save)
-        if last:
-            saver = last if last.saved_step is not None else saver
-            yield last
+    stepping = [(record, record.training) for record in attempts if record.training and record.training.steps]
+    if not stepping:
+        return
+    has_one_numbering = not any(training.changed_optimizer for _, training in stepping)
+    (record, training), *later = stepping
+    first_stepped_at = (record.started_at or 0.0) + training.spent.importing + training.spent.preparing
+    last, saver = Stretch(record, training, training.steps_before or 0), None
+    yield last
+    for record, training in later:
+        saver = saver if last.saved_step is None else last
+        is_from_a_save = (training.loaded_from or 0.0) >= first_stepped_at - _CLOCKS_APART / 4
+        # An optimizer that begins at 0 says nothing if the script has loaded its weights without it.
+        if has_one_numbering and (training.steps_before or not is_from_a_save):
+            start = training.steps_before
+        else:
+            start = saver.saved_step if saver and is_from_a_save and _has_loaded(training, saver) else None
+        last = Stretch(record, training, last.end if start is None else start, start is not None, is_from_a_save)
+        yield last
 
 
-def _start(training: Training, saver: Stretch | None, is_from_a_save: bool) -> int | None:
-    """An optimizer that begins at 0 says nothing if the script has loaded its weights without it."""
-    if training.steps_before or not is_from_a_save:
-        return training.steps_before
-    save = saver.training.save if saver else None
-    if saver and save and save.at - _CLOCKS_APART / 4 <= (training.loaded_from or 0.0) <= save.until + _CLOCKS_APART:
-        return saver.saved_step
-    return None
+def by_attempt(attempts: Sequence[AttemptRecord]) -> dict[int, Stretch]:
+    return {stretch.record.attempt: stretch for stretch in stretches(attempts)}
+
+
+def _has_loaded(training: Training, saver: Stretch) -> bool:
+    """True if the file that it loaded was written during that attempt's last save."""
+    save, written_at = saver.training.save, training.loaded_from or 0.0
+    return save is not None and save.at - _CLOCKS_APART / 4 <= written_at <= save.until + _CLOCKS_APART
 
 
 def not_resumed(attempts: Sequence[AttemptRecord]) -> Finding | None:

@@ -59,14 +59,15 @@ class Script:
 
 def read(source: bytes, read_neighbour: Callable[[str], bytes | None]) -> Script:
     """`read_neighbour` is given a path that starts at the script's folder."""
-    module = _parse(source)
+    module = parse(source)
     try:
         return _Reader(module, read_neighbour).script() if module else Script()
     except RecursionError:
         return Script()
 
 
-def _parse(source: bytes) -> ast.Module | None:
+def parse(source: bytes) -> ast.Module | None:
+    """None if this Python cannot read it."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -135,7 +136,7 @@ class _Reader:
                 if path in tried or len(pending) > _MOST_NEIGHBOURS or size > _MOST_NEIGHBOURS_BYTES:
                     continue
                 tried.add(path)
-                if (source := read_neighbour(path)) and (neighbour := _parse(source)):
+                if (source := read_neighbour(path)) and (neighbour := parse(source)):
                     size += len(source)
                     self._holders.add(path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2])
                     self._index(neighbour, neighbour.body)

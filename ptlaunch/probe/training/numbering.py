@@ -10,7 +10,7 @@ from . import tensors
 from .step_file import StepFile
 
 LAST_STEP_READ = 3
-"""A script may make a step to warm up, and load its checkpoint only then."""
+"""A script may make a step to warm up, and load its checkpoint only then. The model has this number too."""
 
 
 class Numbering:

@@ -15,6 +15,7 @@ from .. import stacks
 from .guard import Guard
 from .numbering import Numbering
 from .step_file import StepFile
+from .succession import Succession
 
 if TYPE_CHECKING:
     from .numerics import Numerics
@@ -34,6 +35,7 @@ class Steps:
         self._stepping: set[int] = set()
         self._of_this_step: dict[int, weakref.ref[Any]] = {}
         self._numbering = Numbering(file)
+        self._succession: Succession | None = None
         self._numerics: Numerics | None = None
         self._numerics_guard = Guard()
         self._noted_save = (-1, 0.0)
@@ -45,6 +47,7 @@ class Steps:
             if stacks.caller(sys._getframe(), "checkpoint/state_dict.py", "_init_optim_state"):
                 return  # torch makes an empty step there, only so that the state exists
             self._numbering.before_the_first_step(optimizer)
+            self._succession = self._succession or Succession(self._file, optimizer)
         self._stepping.add(id(optimizer))
         if self._numerics:
             self._numerics_guard.call(self._numerics.before, optimizer)
@@ -58,6 +61,8 @@ class Steps:
             self._count_one()
         self._of_this_step[id(optimizer)] = weakref.ref(optimizer)
         self._numbering.after(optimizer, self._count)
+        if self._succession:
+            self._succession.after_a_step(optimizer)
         if self._checks_numerics:
             self._numerics_guard.call(self._check_numerics, optimizer)
 

@@ -8,6 +8,7 @@ from ptlaunch.diagnosis.training.meter import Meter, Moment, Sight
 from ptlaunch.model.numerics import Numerics
 from ptlaunch.model.training import Training
 from ptlaunch.workers.rank import Rank
+from ptlaunch.workers.watching.sources import Sources
 
 
 class TrainingWatcher:
@@ -15,6 +16,7 @@ class TrainingWatcher:
         self._checks_numerics = checks_numerics
         self._is_the_leads = is_the_leads
         self._meter = Meter(time.monotonic())
+        self._sources = Sources()
         self.training = Training()
         self.numerics: Numerics | None = None
         self.stall_is_reported = False
@@ -25,7 +27,8 @@ class TrainingWatcher:
             if steps := rank.step_reader:
                 steps.read()
                 sample = rank.recent_stack(self._meter.awaits_a_step)
-                sights.append(Sight(rank.rank, steps.times, sample, rank.works_without_moving))
+                evaluates = bool(sample and self._meter.lacks_a_step and self._sources.is_in_an_evaluation(sample))
+                sights.append(Sight(rank.rank, steps.times, sample, rank.works_without_moving, evaluates))
         still = min((rank.still for rank in ranks if rank.alive), default=0.0)
         stalled_for = still if self.stall_is_reported else None
         self._meter.take(Moment(time.monotonic(), time.time(), sights, trains, is_ending, stalled_for))
