@@ -113,6 +113,9 @@ def main(result_file: str, may_use_gpus: bool) -> None:
     with open(f"{result_file}.{rank}", "w") as file:
         json.dump({"backend": dist.get_backend(), "latency": latency, "bandwidth": bandwidth, "ranks": ranks}, file)
     os.replace(file.name, result_file)
+    if not on_gpu:
+        # In torch 2.4, freeing a gloo group joins its threads under the GIL, which one may need to free a tensor.
+        os._exit(0)
     dist.destroy_process_group()
 
 
