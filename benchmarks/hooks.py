@@ -1,7 +1,6 @@
 """What the probe's hooks cost a step, with and without --check-numerics.
 
-That is far below a machine's noise, so the job times it from inside: it has hooks of its own on both sides of each of
-the probe's. The same brackets under torchrun hold nothing, and are taken off.
+That is far below a machine's noise, so the job times each of them. That leaves out torch's call of a hook.
 """
 
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 SECONDS = 30
 WIDTHS = (32, 512, 2048)
-LAUNCHERS = ("torchrun", "ptlaunch", "ptlaunch --check-numerics")
+LAUNCHERS = ("ptlaunch", "ptlaunch --check-numerics")
 
 
 def work(width):
@@ -21,27 +20,26 @@ def work(width):
     dist.init_process_group("gloo")
     net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4)))
     model, optimizer = torch.nn.parallel.DistributedDataParallel(net), torch.optim.AdamW(net.parameters())
-    small = min(net.parameters(), key=lambda weight: max(2**14, weight.numel()))
-    clock = {"opened": 0.0, "inside": 0.0}
+    clock = {"inside": 0.0}
 
-    def opens(*_):
-        clock["opened"] = time.perf_counter()
+    def timed(hook):
+        def timed_hook(*arguments):
+            began = time.perf_counter()
+            hook(*arguments)
+            clock["inside"] += time.perf_counter() - began
 
-    def closes(*_):
-        clock["inside"] += time.perf_counter() - clock["opened"]
+        return timed_hook
 
     def step():
         optimizer.zero_grad()
-        loss = model(torch.randn(64, width)).square().mean()
-        loss.backward()
-        opens()
+        model(torch.randn(64, width)).square().mean().backward()
         optimizer.step()
 
-    optimizers.register_optimizer_step_pre_hook(closes)
-    optimizer.register_step_post_hook(opens)
-    optimizers.register_optimizer_step_post_hook(closes)
-    small.register_hook(opens)
-    small.register_post_accumulate_grad_hook(closes)
+    for hooks in (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks):
+        assert hooks, "the probe has registered none"
+        hooks.update({key: timed(hook) for key, hook in hooks.items()})
+    register_hook = torch.Tensor.register_hook
+    torch.Tensor.register_hook = lambda tensor, hook: register_hook(tensor, timed(hook))
     step()
     first, clock["inside"] = clock["inside"], 0.0
     began, steps, is_over = time.perf_counter(), 0, torch.zeros(1)
@@ -60,13 +58,11 @@ def cost():
 
     print(f"\nThe hooks' share of a step, over {SECONDS} s of DDP with AdamW on two ranks")
     for width in WIDTHS:
-        empty = None
         for launcher in LAUNCHERS:
             with harness.lab() as lab:
                 job = lab.pod("solo").run(*launcher.split(), "--nproc-per-node=2", Path(__file__), width)
                 first, step, inside = map(float, job.says(r"^timed (\S+) (\S+) (\S+)\n")[0])
-            empty = inside if empty is None else empty
-            extra = f"{1e6 * (inside - empty):6.0f} us, {(inside - empty) / step:.2%}"
+            extra = f"{1e6 * inside:6.0f} us, {inside / step:.2%}"
             print(f"  {launcher:28} steps of {1e3 * step:6.1f} ms: {extra}; the first {1e3 * first:.0f} ms", flush=True)
 
 

@@ -93,12 +93,11 @@ class Finiteness:
             self._watches[optimizer] = self._watch(optimizer)
         if self._hooked or self._quick.allows():
             self._check_the_small_one(optimizer, step)
-            self._collect()
-            self._quick.spend(thread_time() - began)
-        if self._whole.allows() and not self._is_done:
-            self._check_all(optimizer, step)
         self._collect()
         self._hook_the_next_step(optimizer)
+        self._quick.spend(thread_time() - began)
+        if self._whole.allows() and not self._is_done:
+            self._check_all(optimizer, step)
 
     def _hook_the_next_step(self, optimizer: Any) -> None:
         is_wanted = self._quick.allows() and not self._is_done
