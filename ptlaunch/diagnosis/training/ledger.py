@@ -36,14 +36,19 @@ class _Books:
         self.seconds = dict.fromkeys(Use, 0.0)
         self.lost_by: dict[int | None, float] = defaultdict(float)
         """By the number of the attempt whose end it is owed to, if any."""
-        self.doubtful = 0.0
+        self.may_have_lost_more = False
         stretches = list(resuming.stretches(attempts))
         self._has_steps = bool(stretches)
         self._has_trained = self._has_steps or any(one.training and one.training.spent.preparing for one in attempts)
         """Without either, nothing shows when an attempt had started."""
         self._enter_steps(stretches)
-        for earlier, record, later in zip([None, *attempts], attempts, [*attempts[1:], None], strict=False):
-            self._enter(earlier, record, later)
+        for earlier, record in zip([None, *attempts], attempts, strict=False):
+            self._enter_start(record, earlier)
+            self._enter_pauses(record)
+        for record, later in itertools.pairwise(attempts):
+            self._enter_restart(record, later)
+        if attempts:
+            self.seconds[Use.UNKNOWN] += _spent(attempts[-1]).ending + _unseen(attempts[-1])
 
     def _enter_steps(self, stretches: Sequence[Stretch]) -> None:
         kept: list[_Kept] = []
@@ -53,42 +58,56 @@ class _Books:
             if earlier and stretch.is_placed:
                 self._lose(Use.REDONE, _undo(kept, stretch.start), earlier.record)
             elif earlier:  # it has resumed from a save, if its optimizer was restored
-                self.doubtful += _undo(kept, saved_step if stretch.training.had_state else None)
+                in_doubt = _undo(kept, saved_step if stretch.training.had_state else None)
+                self.seconds[Use.UNKNOWN] += in_doubt
+                self.may_have_lost_more |= in_doubt > 0
             kept.append(_Kept(stretch.start, stretch.end, stretch.training.spent.stepping))
             saved_step = saved_step if stretch.saved_step is None else stretch.saved_step
         self.seconds[Use.USEFUL] += sum(one.seconds for one in kept)
-        self.seconds[Use.UNKNOWN] += self.doubtful
 
-    def _enter(self, earlier: AttemptRecord | None, record: AttemptRecord, later: AttemptRecord | None) -> None:
-        spent = record.training.spent if record.training else Spent()
+    def _enter_start(self, record: AttemptRecord, earlier: AttemptRecord | None) -> None:
+        spent = _spent(record)
         until_a_step = (spent.importing if self._has_trained else 0.0) + (spent.preparing if self._has_steps else 0.0)
+        self.seconds[Use.UNKNOWN] += spent.importing + spent.preparing - until_a_step
         if earlier:
             self._lose(Use.RECOVERING, until_a_step, earlier)
             self._lose(Use.COMPILING, spent.first_compiling, earlier)
         else:
             self.seconds[Use.RECOVERING if record.attempt else Use.STARTING] += until_a_step
             self.seconds[Use.COMPILING] += spent.first_compiling
+
+    def _enter_pauses(self, record: AttemptRecord) -> None:
+        spent = _spent(record)
         self.seconds[Use.USEFUL] += spent.evaluating
         self.seconds[Use.COMPILING] += spent.compiling
         self.seconds[Use.SAVING] += spent.saving
-        self.seconds[Use.UNKNOWN] += spent.unknown + spent.importing + spent.preparing - until_a_step
-        is_the_causes = record.cause is not None and record.cause.code in (*STALLS, "node-lost")
-        self._lose(Use.STALLED, spent.stalled, record if is_the_causes else None)
-        length = max(record.duration, spent.total)
-        unseen = length - spent.total
-        if not later:
-            self.seconds[Use.UNKNOWN] += spent.ending + unseen
-            return
-        if not record.training:
-            self.seconds[Use.UNKNOWN] += unseen
-        if not (self._has_steps and record.training):
-            self.doubtful += length
+        self.seconds[Use.UNKNOWN] += spent.unknown
+        ended_in_a_stall = record.cause is not None and record.cause.code in (*STALLS, "node-lost")
+        self._lose(Use.STALLED, spent.stalled, record if ended_in_a_stall else None)
+
+    def _enter_restart(self, record: AttemptRecord, later: AttemptRecord) -> None:
+        """From the end of one attempt's training to the start of the next."""
+        length = max(record.duration, _spent(record).total)
         between = max(0.0, (later.started_at or 0.0) - (record.started_at or 0.0) - length)
-        self._lose(Use.RECOVERING, spent.ending + between + (unseen if record.training else 0.0), record)
+        self._lose(Use.RECOVERING, _spent(record).ending + between, record)
+        if record.training:
+            self._lose(Use.RECOVERING, _unseen(record), record)
+        else:
+            self.seconds[Use.UNKNOWN] += _unseen(record)
+        self.may_have_lost_more |= length > 0 and not (self._has_steps and record.training)
 
     def _lose(self, use: Use, seconds: float, owed_to: AttemptRecord | None) -> None:
         self.seconds[use] += seconds
         self.lost_by[owed_to.attempt if owed_to else None] += seconds
+
+
+def _spent(record: AttemptRecord) -> Spent:
+    return record.training.spent if record.training else Spent()
+
+
+def _unseen(record: AttemptRecord) -> float:
+    """The seconds of an attempt that no node has accounted for."""
+    return max(0.0, record.duration - _spent(record).total)
 
 
 def _undo(kept: list[_Kept], step: int | None) -> float:
@@ -104,7 +123,7 @@ def of(attempts: Sequence[AttemptRecord], waited: float, lived: float, goes_on: 
     books = _Books(attempts)
     books.seconds[Use.WAITING] = waited if attempts else lived
     books.seconds[Use.RECOVERING if goes_on else Use.UNKNOWN] += max(0.0, lived - sum(books.seconds.values()))
-    is_whole = bool(attempts) and attempts[0].attempt == 0 and not books.doubtful
+    is_whole = bool(attempts) and attempts[0].attempt == 0 and not books.may_have_lost_more
     return Ledger(books.seconds, _losses(attempts, books.lost_by), sum(books.lost_by.values()), is_whole)
 
 
