@@ -1,7 +1,9 @@
 """A node's stages along time, in bounded space."""
 
+import bisect
+import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ptlaunch.model.timeline import Stage
@@ -10,6 +12,9 @@ STAGES = tuple(Stage)
 _MOST_PIECES = 300
 _GRAINS = 100
 """Coarsening leaves at most twice this many pieces."""
+
+Spans = Sequence[tuple[float, float]]
+"""In order, and apart."""
 
 
 class Piece(NamedTuple):
@@ -84,11 +89,37 @@ def totals(pieces: Iterable[Piece]) -> dict[Stage, float]:
     return sums
 
 
-def union(spans: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
-    """The same stretches of time, in order and apart."""
+def seconds_within(pieces: Iterable[Piece], stage: Stage, spans: Spans) -> float:
+    index, total = STAGES.index(stage), 0.0
+    for piece in pieces:
+        if length := piece.end - piece.start:
+            total += piece.seconds[index] * sum(end - start for start, end in within(spans, piece)) / length
+    return total
+
+
+def within(spans: Spans, piece: Piece) -> Spans:
+    """The parts of them that lie in the piece."""
+    first = bisect.bisect_right(spans, piece.start, key=lambda span: span[1])
+    inside = itertools.takewhile(lambda span: span[0] < piece.end, itertools.islice(spans, first, None))
+    return [(max(start, piece.start), min(end, piece.end)) for start, end in inside]
+
+
+def without(piece: Piece, stalls: Spans) -> list[Piece]:
+    """What is left of a piece of training beside the stalls."""
+    inside = within(stalls, piece)
+    if not inside or piece.main_stage is not Stage.TRAINING or sum(map(bool, piece.seconds)) > 1:
+        return [piece]
+    edges = [piece.start, *itertools.chain.from_iterable(inside), piece.end]
+    return [
+        Piece.of(Stage.TRAINING, start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if end > start
+    ]
+
+
+def union(spans: Iterable[tuple[float, float]], gap: float = 0.0) -> list[tuple[float, float]]:
+    """The same stretches of time, in order and more than `gap` apart."""
     joined: list[tuple[float, float]] = []
     for start, end in sorted(spans):
-        if joined and start <= joined[-1][1]:
+        if joined and start <= joined[-1][1] + gap:
             joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
         else:
             joined.append((start, end))

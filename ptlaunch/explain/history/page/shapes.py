@@ -1,7 +1,5 @@
 """What is drawn in the timeline's lanes. However long the run, a lane has a bounded number of shapes."""
 
-import bisect
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element
 
@@ -10,7 +8,7 @@ from ptlaunch.explain.history.nodes import Node
 from ptlaunch.explain.history.page.axis import Axis
 from ptlaunch.explain.history.page.markup import percent, tag
 from ptlaunch.explain.history.records import Attempt, Sighting
-from ptlaunch.explain.history.track import Piece
+from ptlaunch.explain.history.track import Piece, Spans
 from ptlaunch.model.timeline import Stage
 
 _MOST_BARS = 120
@@ -26,9 +24,6 @@ _OUTLINES = {
 }
 _MAY_STALL = (Stage.TRAINING, Stage.WAITING)
 _HARMLESS = ("node-joined", "node-left", "terminated", None)
-
-Spans = Sequence[tuple[float, float]]
-"""In order, and apart."""
 
 
 def mark(kind: str, place: float, hover: str = "") -> Element:
@@ -74,7 +69,7 @@ def node(drawn: Node, axis: Axis, stalls: Spans) -> Iterator[Element]:
     if len(pieces) > _MOST_BARS:
         pieces = track.coarsened(pieces, axis.seconds / _MOST_BARS)
     for piece in pieces:
-        for part in _without(piece, stalls):
+        for part in track.without(piece, stalls):
             yield from _piece(part, axis)
     for start, end in _joined(_stalls_of(drawn, stalls), axis):
         yield _bar("stalled", start, end, axis, f"stalled, {words.length(end - start)}")
@@ -96,41 +91,16 @@ def findings(sightings: Iterable[Sighting], axis: Axis) -> Iterator[Element]:
             marks.append((period.started_at, str(finding.severity), finding.message[:200]))
             if period.ended_at is not None:
                 periods.append((period.started_at, period.ended_at))
-    for start, end in _joined(sorted(periods), axis):
+    for start, end in _joined(periods, axis):
         yield _bar("period", start, end, axis, f"lasted {words.length(end - start)}", top=0.35, height=0.3)
     yield from _spaced(sorted(marks, key=lambda one: one[1] == "error"), axis)
-
-
-def seconds_within(pieces: Iterable[Piece], stage: Stage, spans: Spans) -> float:
-    index, total = track.STAGES.index(stage), 0.0
-    for piece in pieces:
-        if length := piece.end - piece.start:
-            total += piece.seconds[index] * sum(end - start for start, end in _within(spans, piece)) / length
-    return total
-
-
-def _within(spans: Spans, piece: Piece) -> Spans:
-    first = bisect.bisect_right(spans, piece.start, key=lambda span: span[1])
-    inside = itertools.takewhile(lambda span: span[0] < piece.end, itertools.islice(spans, first, None))
-    return [(max(start, piece.start), min(end, piece.end)) for start, end in inside]
 
 
 def _stalls_of(drawn: Node, stalls: Spans) -> Spans:
     """A spare, which never trained, has had no part in them."""
     if not drawn.totals[Stage.TRAINING]:
         return []
-    return [span for piece in drawn.pieces if piece.main_stage in _MAY_STALL for span in _within(stalls, piece)]
-
-
-def _without(piece: Piece, stalls: Spans) -> list[Piece]:
-    """What is left of a piece of training beside the stalls."""
-    inside = _within(stalls, piece)
-    if not inside or piece.main_stage is not Stage.TRAINING or sum(map(bool, piece.seconds)) > 1:
-        return [piece]
-    edges = [piece.start, *itertools.chain.from_iterable(inside), piece.end]
-    return [
-        Piece.of(Stage.TRAINING, start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if end > start
-    ]
+    return [span for piece in drawn.pieces if piece.main_stage in _MAY_STALL for span in track.within(stalls, piece)]
 
 
 def _piece(piece: Piece, axis: Axis) -> Iterator[Element]:
@@ -153,13 +123,7 @@ def _membership(taken_part_in: Sequence[Attempt], axis: Axis) -> Iterator[Elemen
 
 def _joined(spans: Iterable[tuple[float, float]], axis: Axis) -> list[tuple[float, float]]:
     """Closes the gaps that are too narrow to see."""
-    joined: list[tuple[float, float]] = []
-    for start, end in spans:
-        if joined and start - joined[-1][1] < 2 * _THINNEST * axis.seconds:
-            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
-        else:
-            joined.append((start, end))
-    return joined
+    return track.union(spans, gap=2 * _THINNEST * axis.seconds)
 
 
 def in_words(drawn: Iterable[Element], axis: Axis) -> list[str]:

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element
 
-from ptlaunch.explain.history import words
+from ptlaunch.explain.history import track, words
 from ptlaunch.explain.history.account import Account
 from ptlaunch.explain.history.costs import Costs
 from ptlaunch.explain.history.page import shapes, timeline
@@ -65,7 +65,7 @@ def _by_stage(account: Account, costs: Costs) -> list[Part]:
     """A stall is `training` until it is reported, and `waiting` from then on."""
     seconds, stalled = dict(account.seconds_by_stage), 0.0
     for stage in (Stage.TRAINING, Stage.WAITING):
-        each = [shapes.seconds_within(node.pieces, stage, costs.stalls) for node in account.witnesses]
+        each = [track.seconds_within(node.pieces, stage, costs.stalls) for node in account.witnesses]
         moved = min(seconds[stage], max(each, default=0.0))
         seconds[stage] -= moved
         stalled += moved
