@@ -33,13 +33,13 @@ class Notes:
     had_state: bool = False
     """Its optimizer had some before the first step, so it was restored."""
     changed_optimizer: bool = False
-    """A later optimizer has taken the place of the first."""
+    """A later optimizer has taken the place of the first, or that one was reset."""
     saved_after: int | None = None
     saved_at: float | None = None
     saved_to: int = 0
     """A checksum of the path."""
     loaded_from: float | None = None
-    """When the newest file was written that it loaded before its first step."""
+    """When the newest file was written that it loaded before its first steps."""
     non_finite: NonFinite | None = None
     replicas: tuple[Replica, ...] = ()
 

@@ -141,7 +141,9 @@ class Rank(ABC):
 
     @property
     def works_without_moving(self) -> bool:
-        return self.rest.has_worked and self.measured_at[0] > self.moved_at
+        """Since its last collective and its last step."""
+        stepped_at = self.step_reader.times.count.last_at if self.step_reader else 0.0
+        return self.rest.has_worked and self.measured_at[0] > max(self.moved_at, stepped_at)
 
     def recent_stack(self, renews: bool) -> StackSample | None:
         if not (self.probe and self.probe.has_torch) or self.leaving:

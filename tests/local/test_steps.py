@@ -1,7 +1,10 @@
 """Steps, saves and the account of the time, with real optimizers on gloo."""
 
 import json
+import os
 import re
+import textwrap
+from datetime import datetime
 
 import pytest
 
@@ -93,10 +96,32 @@ ADVERSARIES = """
 """
 
 
-@pytest.mark.parametrize(("body", "begins_again"), [(SWEEP, False), (ADVERSARIES, True)], ids=["sweep", "adversaries"])
+ONE_OPTIMIZER = "o = torch.optim.Adam(net.parameters()); fresh = o.state_dict()\n" + textwrap.dedent(SWEEP).replace(
+    "o = torch.optim.Adam(net.parameters())", "o.load_state_dict(fresh)"
+)
+WARMED_UP = "backward(); torch.optim.SGD(net.parameters()).step()\n" + textwrap.dedent(ADVERSARIES)
+
+
+@pytest.mark.parametrize(
+    ("body", "begins_again"),
+    [(SWEEP, False), (ONE_OPTIMIZER, False), (ADVERSARIES, True), (WARMED_UP, True)],
+    ids=["sweep", "sweep with one optimizer", "adversaries", "warmed up"],
+)
 def test_an_optimizer_that_takes_over_is_told_from_one_that_joins(start, script, body, begins_again):
     job = start("ptlaunch", "--max-restarts=1", script(body, ALONE)).succeeds(quietly=False)
     assert ("not-resumed" in job.warnings) == bool(job.report["seconds_by_use"]["redone"]) == begins_again
+
+
+def test_the_step_number_is_that_of_the_optimizer_that_has_made_the_most(start, script):
+    body = """
+        late, early = ones = [torch.optim.Adam([weight]) for weight in net.parameters()]
+        for o, steps in zip(ones, (20, 80)):
+            (weight,) = o.param_groups[0]["params"]
+            o.state[weight] = {name: weight.data * 0 for name in ("exp_avg", "exp_avg_sq")}
+            o.state[weight]["step"] = torch.tensor(float(steps))
+        for _ in range(5): backward(); late.step(); early.step()
+    """
+    assert attempts(start("ptlaunch", script(body, ALONE)).succeeds()) == [(80, 5)]
 
 
 def test_a_job_that_never_saved_may_begin_again(launch):
@@ -233,6 +258,36 @@ def test_a_stall_among_regular_steps_is_told_early_and_fails_no_liveness_probe(l
     assert line_of(JOB, "# hangs") in text and "the last step was 24, and steps took" in text
     assert start("ptlaunch", "status", "--check", f"--pid={job.popen.pid}").succeeds().out == "running\n"
     assert [finding["code"] for finding in status(start, job)["findings"]] == [code]
+
+
+def test_a_stall_in_a_job_with_no_collectives_lasts_from_one_step_to_the_next(start, script, touch):
+    body = """
+        o = torch.optim.Adam(net.parameters())
+        def train(steps):
+            for _ in range(steps): backward(); o.step(); time.sleep(0.1)
+        train(100); say("stops", time.time()); os.close(os.open("pipe", os.O_RDONLY)); say("goes", time.time())
+        train(10); wait_for("finish")
+    """
+    path = script(body, ALONE)
+    os.mkfifo(path.with_name("pipe"))
+    job = start("ptlaunch", path)
+    warning(job, "no-progress")
+    path.with_name("pipe").write_text("")
+    job.says("progress has resumed")
+    touch("finish")
+    stops, goes = map(float, job.succeeds(quietly=False).says(r"^(?:stops|goes) (\S+)", 2))
+    began = datetime.fromisoformat(job.report["findings"][0]["began_at"].replace("Z", "+00:00"))
+    assert abs(began.timestamp() - stops) < 4 and job.report["seconds_by_use"]["stalled"] > goes - stops - 3
+
+
+def test_a_script_that_was_edited_excuses_no_hang(start, script):
+    body = """
+        o = torch.optim.Adam(net.parameters())
+        for _ in range(40): backward(); o.step(); time.sleep(0.05)
+        open(__file__, "w").write("with no_grad():\\n for x in y:\\n" + "  model(x)\\n" * 99)
+        time.sleep(600)
+    """
+    assert int(re.search(r"for (\d+) s", warning(start("ptlaunch", script(body, ALONE)), "no-progress"))[1]) < 50
 
 
 def test_a_hang_without_gradients_is_no_evaluation(launch):

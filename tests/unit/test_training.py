@@ -94,6 +94,13 @@ LOOPS = """
     def update_average():
         for weight, average in zip(model.parameters(), averages):
             average.lerp_(weight, 0.1)
+    @torch.inference_mode()
+    def predict(x):
+        return model(x)
+    for epoch in range(9):
+        fit(loader)
+        if is_due:
+            estimate_loss()
     for batch in loader:
         model(batch).backward()
         with torch.no_grad():
@@ -105,6 +112,10 @@ LOOPS = """
             for x in held_out:  # evaluates
                 with torch.no_grad():  # evaluates
                     model(x)  # evaluates
+            with torch.no_grad():
+                scores = [judge(model(x)) for x in held_out]  # evaluates
+            for x in held_out:  # evaluates
+                predict(x)  # evaluates
             while not os.path.exists("go"):
                 time.sleep(1)
     for batch in loader:

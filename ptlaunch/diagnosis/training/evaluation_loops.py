@@ -6,20 +6,29 @@ from collections.abc import Iterable, Iterator
 
 _WITHOUT_GRADIENTS = {"no_grad", "inference_mode"}
 _TRAINS = re.compile(r"backward|step|train|optim|parameters")
-_LOOPS = (ast.For, ast.While)
+_Loop = ast.For | ast.While | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 def lines(module: ast.Module) -> frozenset[int]:
-    """Of each loop that is inside `no_grad` or has it in its own body, and that does not look like training."""
-    loops = {loop for node in ast.walk(module) for loop in _without_gradients(node) if not _trains(loop)}
-    return frozenset(line for loop in loops for line in range(loop.lineno, (loop.end_lineno or 0) + 1))
+    """Of each loop that is inside `no_grad`, or enters it on each round, and that does not look like training."""
+    scopes = [node for node in ast.walk(module) if _turns_gradients_off(node)]
+    functions = {scope.name for scope in scopes if isinstance(scope, ast.FunctionDef)}
+    inside = [loop for scope in scopes for loop in _loops(scope)]
+    around = [loop for loop in _loops(module) if _enters_no_grad(loop, functions)]
+    evaluating = [loop for loop in (*inside, *around) if not _trains(loop)]
+    return frozenset(line for loop in evaluating for line in range(loop.lineno, (loop.end_lineno or 0) + 1))
 
 
-def _without_gradients(node: ast.AST) -> Iterator[ast.For | ast.While]:
-    if _turns_gradients_off(node):
-        yield from (inner for inner in ast.walk(node) if isinstance(inner, _LOOPS))
-    elif isinstance(node, _LOOPS) and any(isinstance(one, ast.With) and _turns_gradients_off(one) for one in node.body):
-        yield node
+def _loops(scope: ast.AST) -> Iterator[_Loop]:
+    return (node for node in ast.walk(scope) if isinstance(node, _Loop))
+
+
+def _enters_no_grad(loop: _Loop, functions: set[str]) -> bool:
+    """In its own body, or by a plain call there of one of these functions."""
+    body: list[ast.AST] = [*loop.body] if isinstance(loop, (ast.For, ast.While)) else [loop]
+    simple = [node for node in body if not hasattr(node, "body")]
+    has_a_block = any(isinstance(node, ast.With) and _turns_gradients_off(node) for node in body)
+    return has_a_block or not functions.isdisjoint(_called(simple))
 
 
 def _turns_gradients_off(node: ast.AST) -> bool:
@@ -28,7 +37,7 @@ def _turns_gradients_off(node: ast.AST) -> bool:
     return isinstance(node, ast.FunctionDef) and not _WITHOUT_GRADIENTS.isdisjoint(_called(node.decorator_list))
 
 
-def _trains(loop: ast.For | ast.While) -> bool:
+def _trains(loop: _Loop) -> bool:
     return any(map(_TRAINS.search, _called([loop])))
 
 

@@ -90,12 +90,13 @@ class Meter:
         self._pause.evaluators = {one.rank for one in moment.ranks if one.is_in_an_evaluation}
         if self._pause.add(seconds, samples, moment.is_ending) or delegates:
             self._excused_at = moment.now
-        if moment.stalled_for is not None and not moment.is_ending:
-            # The word that a stall is over comes after its first step.
-            self._pause.was_reported |= moment.stalled_for >= 1.0
-            if not self._known.steps and moment.stalled_for >= 1.0:
-                self._stalled_before_any_step += seconds if self._is_stalled else moment.stalled_for
-        self._is_stalled = moment.stalled_for is not None and moment.stalled_for >= 1.0
+        is_stalled = moment.stalled_for is not None and moment.stalled_for >= 1.0
+        if is_stalled and not moment.is_ending:
+            # The word that a stall is over comes after its first step, so it counts for the pause in which it began.
+            self._pause.was_reported |= not self._is_stalled
+            if not self._known.steps:
+                self._stalled_before_any_step += seconds if self._is_stalled else moment.stalled_for or 0.0
+        self._is_stalled = is_stalled
 
     def _begin_again(self) -> None:
         """Other processes now make the steps. If the earlier ones failed, what they did may be done again."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import stacks
 from .guard import Guard
-from .numbering import Numbering
+from .numbering import LAST_STEP_READ, Numbering
 from .step_file import StepFile
 from .succession import Succession
 
@@ -35,7 +35,7 @@ class Steps:
         self._stepping: set[int] = set()
         self._of_this_step: dict[int, weakref.ref[Any]] = {}
         self._numbering = Numbering(file)
-        self._succession: Succession | None = None
+        self._succession = Succession(file)
         self._numerics: Numerics | None = None
         self._numerics_guard = Guard()
         self._noted_save = (-1, 0.0)
@@ -43,11 +43,10 @@ class Steps:
         self._last_load = 0
 
     def begin(self, optimizer: Any) -> None:
-        if not self._count:
-            if stacks.caller(sys._getframe(), "checkpoint/state_dict.py", "_init_optim_state"):
-                return  # torch makes an empty step there, only so that the state exists
-            self._numbering.before_the_first_step(optimizer)
-            self._succession = self._succession or Succession(self._file, optimizer)
+        if not self._count and stacks.caller(sys._getframe(), "checkpoint/state_dict.py", "_init_optim_state"):
+            return  # torch makes an empty step there, only so that the state exists
+        if self._count < LAST_STEP_READ:
+            self._numbering.before(optimizer)
         self._stepping.add(id(optimizer))
         if self._numerics:
             self._numerics_guard.call(self._numerics.before, optimizer)
@@ -61,8 +60,7 @@ class Steps:
             self._count_one()
         self._of_this_step[id(optimizer)] = weakref.ref(optimizer)
         self._numbering.after(optimizer, self._count)
-        if self._succession:
-            self._succession.after_a_step(optimizer)
+        self._succession.after_a_step(optimizer, self._count)
         if self._checks_numerics:
             self._numerics_guard.call(self._check_numerics, optimizer)
 
@@ -92,8 +90,8 @@ class Steps:
             self._file.note(saved_after=self._count, saved_at=time(), saved_to=binascii.crc32(ascii(path).encode()))
 
     def loads(self, frame: FrameType) -> None:
-        """Is called for each storage. Only what comes before the first step can be a checkpoint to resume from."""
-        call = None if self._count else stacks.caller(frame, _SERIALIZATION, "load")
+        """Is called for each storage. A checkpoint to resume from is loaded before the first steps."""
+        call = None if self._count >= LAST_STEP_READ else stacks.caller(frame, _SERIALIZATION, "load")
         if not call or _is_for_pickle(call):
             return
         source = call.f_locals.get("f")

@@ -27,6 +27,16 @@ class MissingSteps:
             self._latest = self._of_nodes[member] = training
 
     @property
+    def made(self) -> int:
+        """By all nodes together."""
+        return sum(training.steps for training in self._of_nodes.values())
+
+    @property
+    def explained_at(self) -> float | None:
+        """When the job last made a step, or had a reason not to. None if it has made none."""
+        return self._explained_at if self._of_nodes else None
+
+    @property
     def limit(self) -> float:
         return max(SHORTEST, _STEPS * (self._latest.step_seconds or 0.0))
 

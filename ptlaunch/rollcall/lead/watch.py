@@ -18,6 +18,8 @@ from ptlaunch.rollcall.messages import Notice
 
 _BETWEEN_SURVEYS = 1.0
 _LONGEST_BETWEEN_SURVEYS = 10.0
+_UNTIL_IDLE_SHOWS = 2 * missing_steps.LEAST_IDLE
+"""When steps become overdue, the latest measure of a rank's work may still hold its last steps."""
 _PAUSE_FOR_EACH_RANK = 0.01
 """The least seconds between two surveys, for each rank. That bounds the lead's share of a core."""
 _MOST_STACKS = 4
@@ -43,6 +45,7 @@ class Watch:
         self._survey = survey
         self._now = self._moved = self._next_survey = now
         self._warned_since = 0.0
+        self._steps_when_warned = 0
         self._wants_stacks = False
         self._torchs_timeout = math.inf
         self._steps = MissingSteps(
@@ -67,8 +70,13 @@ class Watch:
         """When the job last moved, in seconds since the epoch."""
         return self._wall_clock() - (now - self._moved)
 
-    def _dated(self, finding: Finding) -> Finding:
-        return replace(finding, began_at=self.still_since(self._now))
+    def _dated(self, finding: Finding, ranks: Sequence[RankView]) -> Finding:
+        """A job can go on for hours without a collective, so `no-progress` goes by its steps, or else by its work."""
+        began = self._moved
+        if finding.code == "no-progress":
+            idle = min(view.stillness.idle for view in ranks if view.phase not in ("finished", "failed"))
+            began = max(began, self._steps.explained_at or self._now - idle)
+        return replace(finding, began_at=self._wall_clock() - (self._now - began))
 
     def heard(self, member: MemberRecord, now: float) -> None:
         self._moved = max(self._moved, now - member.report.still)
@@ -80,6 +88,8 @@ class Watch:
         # Transit time makes the same movement look a little later in each report.
         if (self.stall or self.no_progress) and self._moved > self._warned_since + self._patience / 2:
             self._resumed(self._moved - self._warned_since)
+        elif self.no_progress and self._steps.made > self._steps_when_warned:
+            self._works_again()
         odd_init = any(member.report.odd_init for member in self._members)
         if not odd_init:
             self.mismatch = None  # a name that lagged has resolved, say
@@ -109,10 +119,11 @@ class Watch:
         """That after which the present trouble was told."""
         return min(self._settings.patience, missing_steps.SHORTEST if self._is_told_early else math.inf)
 
-    def _told(self, finding: Finding) -> Finding:
+    def _told(self, finding: Finding, ranks: Sequence[RankView]) -> Finding:
         self._warned_since = self._moved
+        self._steps_when_warned = self._steps.made
         self._is_told_early = self._lacks_steps and not self._overdue(self._settings.stall_report)
-        return self._dated(replace(finding, severity="warning", evidence=(*finding.evidence, *self._steps.evidence)))
+        return self._dated(finding, ranks).as_warning().adding(*self._steps.evidence)
 
     def _resumed(self, waited: float) -> None:
         text = f"progress has resumed after {phrases.seconds(waited)}"
@@ -147,7 +158,7 @@ class Watch:
             self._end(finding, ranks)
         elif not self.stall:
             awaited = [view for view in ranks if view.rank == finding.rank]
-            self.stall = self._told(finding).adding(*_stack_lines(awaited))
+            self.stall = self._told(finding, ranks).adding(*_stack_lines(awaited))
             self.no_progress = None
             timeouts = [group.timeout for view in ranks for group in view.sample.groups if group.timeout]
             self._torchs_timeout = min(timeouts, default=math.inf)
@@ -161,6 +172,8 @@ class Watch:
         """
         settings = self._settings
         pause = min(settings.patience / 6, _LONGEST_BETWEEN_SURVEYS)
+        if self._lacks_steps and not self.no_progress and not self._steps.are_overdue(self._now - _UNTIL_IDLE_SHOWS):
+            pause = 0.0
         self._next_survey = self._now + max(_BETWEEN_SURVEYS, pause, len(ranks) * _PAUSE_FOR_EACH_RANK)
         if may_end and (finding := self._judge.no_progress(ranks, settings.hang_timeout or math.inf)):
             self._end(finding, ranks)
@@ -168,18 +181,21 @@ class Watch:
         limit = missing_steps.LEAST_IDLE if self._lacks_steps else settings.stall_report or math.inf
         finding = self._judge.no_progress(ranks, limit)
         if finding and not (self.no_progress or self.stall):
-            self.no_progress = self._told(finding)
+            self.no_progress = self._told(finding, ranks)
             self._outbox.tell(self._members, Notice(self.no_progress))
         elif self.no_progress and any(
             _has_worked(view, missing_steps.LEAST_IDLE if self._is_told_early else settings.patience) for view in ranks
         ):
-            text = "progress has resumed: the ranks are working again"
-            self._outbox.tell(self._members, Notice(text=text, ends=self.no_progress.code))
-            self.no_progress = None
+            self._works_again()
+
+    def _works_again(self) -> None:
+        text = "progress has resumed: the ranks are working again"
+        self._outbox.tell(self._members, Notice(text=text, ends="no-progress"))
+        self.no_progress = None
 
     def _end(self, finding: Finding, ranks: list[RankView]) -> None:
         limit = f"--hang-timeout ({phrases.seconds(self._settings.hang_timeout or 0)}) ended the attempt"
-        self.hang = Outcome(exits.HANG, self._dated(finding).as_error().adding(f"{limit}; the stacks are above"))
+        self.hang = Outcome(exits.HANG, self._dated(finding, ranks).as_error().adding(f"{limit}; the stacks are above"))
         self.failed_before_the_hang = {view.rank for view in ranks if view.phase == "failed"}
         for line in _stack_lines(ranks):
             self._outbox.tell(self._members, Notice(text=line))
