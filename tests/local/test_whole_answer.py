@@ -176,5 +176,5 @@ def test_a_rank_that_had_finished_is_not_said_to_be_killed(start, script):
     job = start("ptlaunch", "--shutdown-timeout=1", "--", "bash", "-c", wrapper)
     job.says("over")
     job.signal(signal.SIGTERM)
-    job.fails(143, "terminated")
-    assert not re.search(r"killing rank|rank 0 (was killed|to end)|incomplete", job.err), repr(job)
+    job.fails(143, "terminated", "while stopping, the command on")
+    assert not re.search(r"killing rank|rank 0 (was killed|to end)|while stopping, rank", job.err), repr(job)
