@@ -45,6 +45,9 @@ class Lookups:
         if not self._watchers and os.environ.encodekey is self:
             os.environ.encodekey = self._plain
 
+    def is_watching(self, name: str) -> bool:
+        return bool(self._watchers.get(name))
+
     def __call__(self, name: str) -> Any:
         """torch.compile traces through this, so for any other name it must do nothing more."""
         key = self._plain(name)

@@ -5,13 +5,19 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from . import backends, entries, errors, frames, groups, stacks
 from .backends.base import Backend
 from .backends.gloo import Gloo
 from .descriptors import StackFile
+from .frames import Place
 from .tripwire import Tripwire
+
+if TYPE_CHECKING:
+    StoreRule = Callable[[dict[str, Any], bool], bool]
+    """Says whether a call of `init_process_group` hosts a store, from its arguments and whether `mp.spawn` runs it."""
 
 PULSE = 0
 """Only counters."""
@@ -47,8 +53,9 @@ class _Recorded:
 
 
 class Reader:
-    def __init__(self, main: int, stack_file: StackFile) -> None:
+    def __init__(self, main: int, stack_file: StackFile, hosts_a_store: StoreRule) -> None:
         self._main, self._stack_file = main, stack_file
+        self._hosts_a_store = hosts_a_store
         self._tripwire = Tripwire()
         self._last_counts: list[int | None] = []
         self._recorded: dict[bool, _Recorded] = {}
@@ -98,10 +105,11 @@ class Reader:
     def last_look(self, error: BaseException | None) -> dict[str, Any]:
         """A reading for a script that is ending, with the exception's traceback as its stack."""
         traceback = error.__traceback__ if error else None
+        stack = stacks.of_traceback(traceback)
         look = {
-            "stack": stacks.describe(stacks.of_traceback(traceback)),
+            "stack": stacks.describe(stack),
             "handling": errors.describe_origin(error.__context__ if error else None),
-            **stacks.describe_failed_call(traceback),
+            **self._with_its_store(stacks.describe_failed_call(traceback), stack),
             **self._in_groups(CLOSELY if error else LOOK),
         }
         return {**self.pulse(), "look": look}
@@ -120,7 +128,7 @@ class Reader:
     def _from_frames(self, question: int) -> dict[str, Any]:
         all_stacks = frames.stacks()
         stack = all_stacks.get(self._main, [])
-        look = {"stack": stacks.describe(stack), **stacks.describe_call(stack)}
+        look = {"stack": stacks.describe(stack), **self._with_its_store(stacks.describe_call(stack), stack)}
         if stack:
             look["instruction"] = stack[0].instruction
         if question & THREADS:
@@ -131,6 +139,13 @@ class Reader:
             look["handling"] = errors.describe_origin(frames.being_handled(self._main))
             look["outside_handler"] = stacks.is_outside_handler(stack)
         return look
+
+    def _with_its_store(self, described: dict[str, Any], stack: list[Place]) -> dict[str, Any]:
+        """A call that hosts a store does not wait for torchrun's, whatever the environment says."""
+        init = described.get("init")
+        if init and self._hosts_a_store(init, stacks.is_spawned(stack)):
+            return {"init": {**init, "agent_store": False}}
+        return described
 
     def _in_groups(self, question: int) -> dict[str, Any]:
         in_use = groups.in_use()

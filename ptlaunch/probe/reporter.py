@@ -98,7 +98,9 @@ class Probe:
     def _connect(self) -> Responder:
         if not self._responder:
             reports_its_exit = not self._is_child or (self._adopts and not self._origin.get("is_loader"))
-            self._responder = Responder(self._address, self._is_child, self._origin, reports_its_exit)
+            self._responder = Responder(
+                self._address, self._is_child, self._origin, reports_its_exit, self._hosts_a_store
+            )
             self._exit_report = ExitReport(self._responder) if reports_its_exit else None
             self._count_steps(self._responder)
         return self._responder
@@ -136,23 +138,30 @@ class Probe:
         if init is None:
             return False
         call = stacks.init_arguments(init.f_locals)
-        is_alone = variables.ALONE in self._orders
-        jobs_port = stacks.integer(self._orders.get(variables.STORE_PORT))
-        waits_in_vain = call["agent_store"] and None not in (jobs_port, call["port"]) and call["port"] != jobs_port
         spawn = stacks.frame_of_spawn(init)
-        is_a_helper = self._is_child and call["world_size"] == 1 and not spawn
-        hosts = waits_in_vain and (is_alone or is_a_helper)
-        if name == _USE_AGENT_STORE and not (hosts and is_a_helper):
+        hosts = self._hosts_a_store(call, spawn is not None)
+        if name == _USE_AGENT_STORE and not (hosts and self._is_a_helper(call, spawn is not None)):
             self._ask({"joining": call, "spawn_index": spawn.f_locals.get("i") if spawn else None})
         call["agent_store"] &= not hosts
-        if not (is_alone or hosts):
+        if not (variables.ALONE in self._orders or hosts):
             self._lookups.forget(self._joins)
         with contextlib.suppress(OSError):
             self._serve()
             self._connect().connection.send({"joining": call, "own_store": call["port"] if hosts else None}, wait=False)
         if self._exit_report:
             self._exit_report.follow_a_child_process(spawn)
-        return bool(hosts and name == _USE_AGENT_STORE)
+        return hosts and name == _USE_AGENT_STORE
+
+    def _hosts_a_store(self, call: dict[str, Any], is_spawned: bool) -> bool:
+        """True if this call of `init_process_group` gets a store of its own, whether or not it has come that far."""
+        if not self._lookups.is_watching(_USE_AGENT_STORE):
+            return False
+        jobs_port = stacks.integer(self._orders.get(variables.STORE_PORT))
+        waits_in_vain = call["agent_store"] and None not in (jobs_port, call["port"]) and call["port"] != jobs_port
+        return bool(waits_in_vain and (variables.ALONE in self._orders or self._is_a_helper(call, is_spawned)))
+
+    def _is_a_helper(self, call: dict[str, Any], is_spawned: bool) -> bool:
+        return self._is_child and call["world_size"] == 1 and not is_spawned
 
     # Processes of multiprocessing's
 

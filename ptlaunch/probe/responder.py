@@ -8,11 +8,14 @@ import os
 import signal
 import sys
 from _thread import allocate_lock, get_ident, get_native_id, start_new_thread  # before gevent can replace them
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .descriptors import STACK_SIGNAL, Address, StackFile
 from .readings import WITHOUT_TORCH, Reader
 from .training.step_file import StepFile
+
+if TYPE_CHECKING:
+    from .readings import StoreRule
 
 _LONGEST_ANSWER = 2.0
 
@@ -20,7 +23,9 @@ _LONGEST_ANSWER = 2.0
 class Responder:
     """Answers the launcher's questions about this process, once it has a thread."""
 
-    def __init__(self, address: Address, is_child: bool, origin: dict[str, Any], notes_crashes: bool) -> None:
+    def __init__(
+        self, address: Address, is_child: bool, origin: dict[str, Any], notes_crashes: bool, hosts_a_store: StoreRule
+    ) -> None:
         self._address = address
         self._is_child = is_child
         self.pid = os.getpid()
@@ -29,7 +34,7 @@ class Responder:
         self._has_thread = False
         name = f"stack-{os.urandom(8).hex()}"
         self._stack_file = StackFile(os.path.join(address.run_dir, name), notes_crashes)
-        self.reader = Reader(_main_thread(), self._stack_file)
+        self.reader = Reader(_main_thread(), self._stack_file, hosts_a_store)
         descriptor = self._stack_file.descriptor
         stack_file = {"name": name, "number": descriptor.number, "inode": descriptor.identity[1]}
         self.step_file: StepFile | None = None

@@ -18,6 +18,7 @@ _MOST_FRAMES = 60
 _MOST_THREADS = 32
 _MOST_FUNCTIONS = 1024
 _C10D = "torch/distributed/distributed_c10d.py"
+_SPAWN = "torch/multiprocessing/spawn.py"
 _PEER_ARGUMENT = {"send": "dst", "recv": "src"}
 
 
@@ -89,7 +90,12 @@ def frame_of_init(frame: FrameType | None) -> FrameType | None:
 
 def frame_of_spawn(frame: FrameType | None) -> FrameType | None:
     """Likewise, that in which `mp.spawn` runs its function."""
-    return caller(frame, "torch/multiprocessing/spawn.py", "_wrap")
+    return caller(frame, _SPAWN, "_wrap")
+
+
+def is_spawned(stack: list[Place]) -> bool:
+    """True if `mp.spawn` runs the function whose stack this is."""
+    return any(code.co_name == "_wrap" and code.co_filename.endswith(_SPAWN) for code, _, _ in stack)
 
 
 def caller(frame: FrameType | None, path: str, function: str) -> FrameType | None:

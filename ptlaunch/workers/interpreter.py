@@ -56,7 +56,6 @@ class Interpreter:
         self.joining: InitCall | None = None
         """The arguments of its first call of `init_process_group`."""
         self.has_said_goodbye = False
-        self._own_stores: set[int] = set()
         self._has_thread = False
         self._takes_signal = False
         self._heard_at = self._clock()
@@ -67,12 +66,6 @@ class Interpreter:
     def silence(self) -> float:
         """For how long it has left a question unanswered."""
         return self._clock() - self._heard_at if self._unanswered else 0.0
-
-    @property
-    def inits(self) -> list[InitCall]:
-        """Its calls of `init_process_group` in progress. One that hosts its own store does not wait for torchrun's."""
-        calls = self.progress.sample.inits
-        return [replace(call, agent_store=False) if call.port in self._own_stores else call for call in calls]
 
     def poll(self) -> None:
         if all(answer is self.sampler.question for answer in self._unanswered):
@@ -86,8 +79,6 @@ class Interpreter:
             self._takes_signal = update.takes_signal
         if update.joining:
             self.joining = update.joining
-        if update.own_store:
-            self._own_stores.add(update.own_store)
         if not update.reading:
             return
         reading, now = _with_dump_read(update.reading), self._clock()

@@ -198,7 +198,7 @@ class Rank(ABC):
         return self.exiting_since is not None
 
     def child_inits(self) -> list[InitCall]:
-        return [replace(call, in_child=True) for child in self.children for call in child.inits]
+        return [replace(call, in_child=True) for child in self.children for call in child.progress.sample.inits]
 
     # Events
 
@@ -235,7 +235,7 @@ class Rank(ABC):
     # Views
 
     def view(self) -> RankView:
-        calls = (*(self._speaker.inits if self._speaker else ()), *self.child_inits())
+        calls = (*(self._speaker.progress.sample.inits if self._speaker else ()), *self.child_inits())
         inits = tuple(replace(call, resolves=call.addr not in self.unresolvable) for call in calls)
         has_ended_well = self.exiting_since is not None and not self.raised
         return replace(

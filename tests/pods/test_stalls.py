@@ -64,6 +64,54 @@ def test_init_mismatch_does_not_wait_for_the_stall_report(lab, script, call, tex
     warned(lab.job(2, "--stall-report=1h", path), "init-mismatch", *texts, line_of(path, "init_process_group"))
 
 
+SLOW_TO_CONNECT = """
+def hold(module, name):
+    plain = getattr(module, name)
+    setattr(module, name, lambda *arguments, **options: wait_for("finish") or plain(*arguments, **options))
+def alone(**options):
+    dist.init_process_group("gloo", rank=0, world_size=1, **options); say("trains"); dist.destroy_process_group()
+"""
+OWN_PORT = 'init_method=f"tcp://127.0.0.1:{12355 + rank}"'
+
+
+@pytest.mark.parametrize(
+    ("workers", "body"),
+    [(1, f"alone({OWN_PORT})"), (2, "alone()")],
+    ids=["one-worker-with-a-port-of-its-own", "each-rank-a-world-of-its-own"],
+)
+def test_a_slow_call_that_will_work_is_no_mismatch(lab, script, touch, workers, body):
+    path = script(f'hold(dist.distributed_c10d, "rendezvous"); {body}', TORCH + TOGETHER + SLOW_TO_CONNECT)
+    job = lab.pod("solo").run("ptlaunch", "--warm", QUICK, f"--nproc-per-node={workers}", path)
+    job.says("^ptlaunch: warning")
+    touch("finish")
+    assert job.succeeds(quietly=False).warnings[0] == "init-stalled" and "init-mismatch" not in job.warnings, job
+    assert job.out == "trains\n" * workers
+
+
+def test_a_helpers_slow_call_with_a_port_of_its_own_is_no_mismatch(lab, script, touch):
+    body = f"""
+        import multiprocessing
+        hold(sys.modules["torch.distributed.rendezvous"], "TCPStore")
+        helper = multiprocessing.get_context("spawn").Process(target=alone, kwargs=dict({OWN_PORT}))
+        if __name__ == "__main__": helper.start(); helper.join()
+    """
+    path = script(body, TORCH + SLOW_TO_CONNECT)
+    job = lab.pod("solo").run("ptlaunch", "--per-worker", QUICK, "--nproc-per-node=2", path)
+    job.says("^ptlaunch: warning")
+    touch("finish")
+    assert "init-mismatch" not in job.succeeds(quietly=False).warnings and job.out == "trains\n" * 2
+
+
+def test_a_store_of_its_own_that_cannot_start_is_no_mismatch(lab, script):
+    body = f"""
+        import socket
+        taken = socket.create_server(("::", 12355), family=socket.AF_INET6, dualstack_ipv6=True)
+        dist.init_process_group("gloo", rank=0, world_size=1, {OWN_PORT})
+    """
+    job = lab.pod("solo").run("ptlaunch", "--warm", script(body, TORCH))
+    assert job.wait() and "EADDRINUSE" in job.err and "init-mismatch" not in job.err, job
+
+
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_spawning_script_that_is_forced_to_run_per_worker_is_pointed_to_per_node(lab, script, method):
     body = f"""

@@ -75,6 +75,8 @@ def _wrong_numbers(meeting: Sequence[Call], everyone: bool) -> Finding | None:
             f"the sizes given are {phrases.ranges(sizes)}; the job has {odd[0][0].world_size} ranks",
         )
     size = min(next(iter(sizes), 0), 10**6)
+    if size == 1:  # each is a world of its own, and waits for nobody
+        return None
     absent = [rank for rank in range(size) if rank not in claimed]
     gaps = [f"no process is {phrases.numbered('rank', absent)}"] if absent else []
     if doubled := [rank for rank, count in claimed.items() if count > 1]:
