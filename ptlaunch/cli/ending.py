@@ -43,12 +43,12 @@ def conclude(result: Result, console: Console, journal: Journal, signals: Signal
         console.show(side_work_failed(error, os.uname().nodename))
     if not journal.flushed(FOR_EVENTS):
         console.say(f"the last events could not be written to {settings.events} (--events): the write does not end")
+    if result.attempts and result.attempts[-1].attempt:
+        console.say(journal.recovery(result.attempts, has_succeeded=cause is None))
     if cause and cause.code == "terminated" and signals.stop == signal.SIGINT and not cause.evidence:
         console.say("interrupted")  # by the user's own Ctrl-C, which needs no explaining
     elif cause:
         console.show(cause)
-    elif result.attempts and result.attempts[-1].attempt:
-        console.say(journal.recovery(result.attempts))
     flush_log(console, settings, signals)
 
 

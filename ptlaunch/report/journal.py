@@ -116,9 +116,9 @@ class Journal:
     def seconds_by_stage(self) -> dict[str, float]:
         return {stage.value: round(total, 3) for stage, total in self.timeline.totals(self._clock()).items()}
 
-    def recovery(self, attempts: Sequence[AttemptRecord]) -> str:
-        """The last line of a job that has succeeded after restarts."""
-        return wording.recovery(attempts[-1].attempt, self._ledger(attempts, self._clock())())
+    def recovery(self, attempts: Sequence[AttemptRecord], has_succeeded: bool = True) -> str:
+        """What a job's restarts have cost. It is the last line, but for a verdict."""
+        return wording.recovery(attempts[-1].attempt, self._ledger(attempts, self._clock())(), has_succeeded)
 
     def _ledger(self, attempts: Sequence[AttemptRecord], now: float) -> Callable[[], Ledger]:
         """A node that came late counts from the first attempt on."""

@@ -95,13 +95,14 @@ def of(event: e.Event) -> list[Finding | str]:
             return [*added, *([f"--preload auto leaves some out: {phrases.listing(reasons)}"] if reasons else [])]
 
 
-def recovery(restarts: int, books: Ledger) -> str:
-    """For a job that has succeeded, but not at its first attempt."""
+def recovery(restarts: int, books: Ledger, has_succeeded: bool = True) -> str:
+    """The loss of a job that has restarted."""
     parts = {name: books.seconds[use] for use, name in _LOSSES.items()}
     parts["in compiling again"] = books.lost - sum(parts.values())
     named = [f"{phrases.length(seconds)} {name}" for name, seconds in parts.items() if seconds >= _WORTH_NAMING]
     lost = phrases.length(books.lost) if books.is_whole else f"at least {phrases.length(books.lost)}"
-    said = f"the job succeeded after {phrases.counted(restarts, 'restart')}, and lost {lost}"
+    went = "succeeded after" if has_succeeded else "had"
+    said = f"the job {went} {phrases.counted(restarts, 'restart')}, and lost {lost}"
     return f"{said}: {', '.join(named)}" if named[1:] else f"{said} {max(parts, key=parts.__getitem__)}"
 
 

@@ -119,6 +119,7 @@ def test_the_report_keeps_all_that_an_earlier_release_wrote(start, script, earli
 def test_on_standard_error_the_verdict_is_still_last(launch, name):
     job = launch("sys.exit(7)", f"--events={name}")
     job.fails(7, "worker-exit")
+    assert "and lost" not in job.err
     told = parse_events(line for line in job.err.splitlines() if line.startswith("{"))
     assert (told[0]["event"], told[-1]["event"], told[-1]["exit_code"]) == ("started", "ended", 7)
     assert job.out == ""

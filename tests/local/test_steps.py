@@ -47,6 +47,15 @@ def test_the_account_of_a_job_that_saves_hangs_and_resumes(launch):
     assert abs(int(lost[1]) - loss["seconds"]) <= 1
 
 
+def test_a_job_that_restarts_and_then_fails_gives_its_loss_just_above_the_verdict(launch):
+    job = launch("--max-restarts=1", job=("--step=0.1", "--save-every=15", "--fault=raise", "--faults=2"))
+    verdict = job.fails(1, "worker-exception")
+    above = job.err.removesuffix(verdict).splitlines()[-1]
+    lost = re.fullmatch(r"ptlaunch: the job had 1 restart, and lost ([\d.]+) s: .* steps that were done again.*", above)
+    assert lost, job
+    assert abs(float(lost[1]) - sum(loss["seconds"] for loss in job.report["losses"])) <= 1
+
+
 def hung_after(attempt):
     return steps.lifetime({"started_at": attempt["started_at"], "ended_at": attempt["cause"]["began_at"]})
 
