@@ -13,8 +13,9 @@ from types import SimpleNamespace
 from ptlaunch.host import network
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import MemoryUse
+from ptlaunch.model.job import Failure
 from ptlaunch.model.pace import NodeWindow, RankWindow
-from ptlaunch.model.ranks import Failure, RankView
+from ptlaunch.model.ranks import RankView
 from ptlaunch.model.training import Spent, Training
 from ptlaunch.net import dial
 from ptlaunch.net.channel import BROKEN

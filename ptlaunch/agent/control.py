@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
 from ptlaunch.model import codec
+from ptlaunch.model.job import JobView
 from ptlaunch.model.pace import LONGEST_PROFILE
-from ptlaunch.model.ranks import JobView
 from ptlaunch.rollcall.messages import ProfileView
 
 NAME = "control"

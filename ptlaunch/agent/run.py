@@ -18,8 +18,8 @@ from ptlaunch.host import network
 from ptlaunch.model import phrases
 from ptlaunch.model.events import Awaited, Events, Wait
 from ptlaunch.model.finding import LaunchError, Outcome
+from ptlaunch.model.job import AttemptRecord, Failure
 from ptlaunch.model.plan import Plan
-from ptlaunch.model.ranks import AttemptRecord, Failure
 from ptlaunch.report.journal import Journal
 from ptlaunch.rollcall import listener
 from ptlaunch.rollcall.member.member import VERDICT_WAIT

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ptlaunch.agent.control import Request
+from ptlaunch.model.job import JobView, NodeView
 from ptlaunch.model.pace import Profiles
 from ptlaunch.model.plan import Plan
-from ptlaunch.model.ranks import JobView, NodeView, RankView
+from ptlaunch.model.ranks import RankView
 from ptlaunch.rollcall.lead import overview, profiling, surveys
 from ptlaunch.rollcall.member.contact import Link
 from ptlaunch.rollcall.member.member import Member

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ptlaunch.agent.signals import Signals
 from ptlaunch.model.finding import Outcome, side_work_failed
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.settings import Settings
 from ptlaunch.report import files
 from ptlaunch.report.console import Console

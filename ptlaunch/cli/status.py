@@ -16,7 +16,7 @@ from ptlaunch.cli import sampling
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.claims import Claim
 from ptlaunch.model.finding import bad_setting
-from ptlaunch.model.ranks import JobView
+from ptlaunch.model.job import JobView
 from ptlaunch.report import documents, tables
 from ptlaunch.report.console import Console
 from ptlaunch.supervisor import rundir

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ptlaunch import probe
 from ptlaunch.model import exits, phrases
-from ptlaunch.model.ranks import MAIN_THREAD, Frame, Thread
+from ptlaunch.model.frames import MAIN_THREAD, Frame, Thread
 
 _PROBE_FOLDER = os.path.dirname(probe.__file__)
 _STACK = re.compile(r"^((?:Current thread|Thread|Stack) .*(?:\n  .*)*)", re.MULTILINE)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ptlaunch.model.finding import Finding, side_work_failed
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.plan import Assignment
-from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.timeline import Stage
 
 

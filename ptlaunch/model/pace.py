@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ptlaunch.model.frames import Frame, users_frame
 from ptlaunch.model.hardware import MemoryUse
-from ptlaunch.model.ranks import Frame, users_frame
 
 Activity = Literal["working", "waiting", "loading"]
 """With NCCL, `waiting` is for the GPU, and so for its own kernels as well as for other ranks."""

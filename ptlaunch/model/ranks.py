@@ -1,15 +1,12 @@
-"""What is known about workers, nodes and attempts while a job runs."""
+"""What is known about one rank while a job runs."""
 
-import functools
-import os
-import re
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal
 
-from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.phrases import printable
-from ptlaunch.model.training import RankSteps, Training
+from ptlaunch.model.finding import Finding
+from ptlaunch.model.frames import Frame, Raised, Thread
+from ptlaunch.model.training import RankSteps
 
 Phase = Literal["starting", "init_process_group", "running", "collective", "finished", "failed"]
 WAITING_PHASES = ("init_process_group", "collective")
@@ -22,8 +19,6 @@ A `call` is into torch.distributed, and can block. A `gpu-wait` is a call that i
 `item`. Any other call can do so too, and then spins or polls, so that it is `busy-in-c`. It is `unknown` for a rank of
 which there is only a flight recorder's dump.
 """
-_INSTALLED = re.compile(r".*(?:-packages|/lib(?:64)?/python[0-9.]+t?)/")
-_GENERATED = re.compile(r"^<|/torchinductor_|/c[a-z2-7]{50,52}\.py$|/\.triton/")
 Task = Literal["compiling", "building an extension", "saving", "awaiting a child", "at a prompt"]
 """What a main thread does, in the user's terms."""
 
@@ -36,64 +31,6 @@ class Condition(str, Enum):
     IN_THE_KERNEL = "in uninterruptible sleep (a disk, a network file system or a driver)"
     EXITING = "exiting"
     HOLDS_THE_GIL = "holding the GIL"
-
-
-@dataclass(frozen=True)
-class Frame:
-    file: str
-    line: int
-    function: str
-
-    @property
-    def is_users(self) -> bool:
-        return not any(
-            part in self.file
-            for part in ("-packages/", "/lib/python", "<frozen", "/ptlaunch/warm/", "/ptlaunch/probe/")
-        )
-
-    @property
-    def is_generated(self) -> bool:
-        """Its code was made at run time, as by torch.compile, torch.fx or dataclasses."""
-        return bool(_GENERATED.search(self.file))
-
-    def __str__(self) -> str:
-        return f"{_short_path(self.file)}:{self.line} in {self.function}"
-
-
-def _short_path(file: str) -> str:
-    """From its package, else from the working directory, else its name, with the folder's if that alone says little."""
-    if installed := _INSTALLED.search(file):
-        return file[installed.end() :]
-    if not file.startswith("/") or file.startswith(_working_directory()):
-        return file.removeprefix(_working_directory()).removeprefix("./")
-    parts = file.split("/")
-    return "/".join(parts[-2:] if parts[-1].startswith("__") else parts[-1:])
-
-
-@functools.cache
-def _working_directory() -> str:
-    try:
-        return os.path.join(os.getcwd(), "")
-    except OSError:
-        return "\0"
-
-
-def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
-    """The innermost frame of the user's own code, else the innermost of all. `frames` has the innermost first."""
-    own = [frame for frame in frames if frame.is_users]
-    return next((frame for frame in own if not frame.is_generated), next(iter(own or frames), None))
-
-
-@dataclass(frozen=True)
-class Thread:
-    name: str
-    frames: tuple[Frame, ...]
-    daemon: bool = False
-
-
-MAIN_THREAD = "MainThread"
-LOADER_WORKER = "DataLoader worker"
-"""The name under which the stack of a loader's process is listed among its rank's threads."""
 
 
 @dataclass(frozen=True)
@@ -165,45 +102,6 @@ class Operation:
     @property
     def is_transfer(self) -> bool:
         return bool(self.sends_to or self.receives_from)
-
-
-@dataclass(frozen=True)
-class Inner:
-    """An exception that another was raised from, or holds."""
-
-    summary: str
-    frames: tuple[Frame, ...] = ()
-    later_lines: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return self.summary + (f", at {users_frame(self.frames)}" if self.frames else "")
-
-
-@dataclass(frozen=True)
-class Raised:
-    type: str
-    message: str
-    frames: tuple[Frame, ...] = ()
-    chain: tuple[str, ...] = ()
-    """The exceptions that led to this one."""
-    first_line: str = ""
-    last_line: str = ""
-    """Of the message, whose own line breaks the codec has escaped. `last_line` is empty if it has only one."""
-    later_lines: tuple[str, ...] = ()
-    """Those after the first, without the middle ones of a long message."""
-    origin: Inner | None = None
-    """The exception with which its chain began."""
-    members: tuple[Inner, ...] = ()
-    """The first few, if it is a group."""
-
-    @property
-    def text(self) -> str:
-        return f"{self.type}: {self.message}"
-
-    @property
-    def summary(self) -> str:
-        first = self.first_line or self.message
-        return printable(self.type.rpartition(".")[2] + (f": {first}" if first else ""), 400)
 
 
 @dataclass(frozen=True)
@@ -339,70 +237,3 @@ class RankView:
         """Calls in progress that do not use the values that torchrun gave."""
         given = InitCall(self.rank, self.world_size, self.store_addr, self.store_port)
         return tuple(call for call in self.sample.inits if call != given)
-
-
-@dataclass(frozen=True)
-class NodeView:
-    node_rank: int | None
-    host: str | None
-    state: str
-
-
-@dataclass(frozen=True)
-class SharedStack:
-    ranks: tuple[int, ...]
-    thread: Thread
-
-
-@dataclass(frozen=True)
-class Joined:
-    """What a node says when none of its ranks was in a world of the whole job."""
-
-    largest: int
-    """The least size of the largest world that one was in; 0 if none joined any."""
-    ran_once: bool = False
-    """The command ran once per node, for a launcher that it never began."""
-
-
-Weight = Literal["cause", "maybe", "symptom"]
-"""`maybe` is an ending that tells nothing of its reason, such as a plain exit code."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    outcome: Outcome
-    weight: Weight
-    nccl_reason: str = ""
-    """The line of its evidence that has NCCL's last error, which any verdict about it shows."""
-
-
-Ending = Literal["succeeded", "failed", "terminated", "node-lost", "node-left", "node-joined"]
-
-
-@dataclass(frozen=True)
-class AttemptRecord:
-    attempt: int
-    nnodes: int
-    members: tuple[str, ...]
-    duration: float
-    ended: Ending
-    cause: Finding | None = None
-    faulty_gpus: tuple[str, ...] = ()
-    """By UUID. The job does not use them again."""
-    started_at: float | None = None
-    """Seconds since the epoch, by the lead's clock."""
-    training: Training | None = None
-    cost_a_restart: bool = False
-
-
-@dataclass(frozen=True)
-class JobView:
-    state: str
-    attempt: int
-    nodes: tuple[NodeView, ...] = ()
-    ranks: tuple[RankView, ...] = ()
-    findings: tuple[Finding, ...] = ()
-    stacks: tuple[SharedStack, ...] = ()
-    restarts_left: int | None = None
-    past: tuple[AttemptRecord, ...] = ()
-    """The latest attempts that have ended."""

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ptlaunch.model.ranks import Frame, Group, InitCall, Operation, Raised, Thread
+from ptlaunch.model.frames import Frame, Raised, Thread
+from ptlaunch.model.ranks import Group, InitCall, Operation
 
 
 @dataclass(frozen=True)

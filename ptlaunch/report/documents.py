@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.job import AttemptRecord, JobView
 from ptlaunch.model.phrases import moment
 from ptlaunch.model.plan import Decision, Plan
-from ptlaunch.model.ranks import AttemptRecord, JobView, RankView
+from ptlaunch.model.ranks import RankView
 from ptlaunch.model.timeline import Span
 from ptlaunch.model.training import Ledger
 from ptlaunch.report.shown_findings import Shown

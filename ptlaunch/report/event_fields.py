@@ -5,7 +5,7 @@ from typing import Any
 from ptlaunch.model import events as e
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.report import documents, wording
 
 Fields = tuple[str, dict[str, Any]]

@@ -12,9 +12,9 @@ from ptlaunch import __version__
 from ptlaunch.model import events as e
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.phrases import moment, printable
 from ptlaunch.model.plan import Assignment, Plan
-from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.settings import Settings
 from ptlaunch.model.timeline import Timeline
 from ptlaunch.model.training import Ledger

@@ -10,8 +10,8 @@ from typing import Any
 
 from ptlaunch import __version__
 from ptlaunch.model import phrases
+from ptlaunch.model.frames import Frame
 from ptlaunch.model.pace import Activity, Profile, Profiles, Tally
-from ptlaunch.model.ranks import Frame
 from ptlaunch.report import documents
 from ptlaunch.report.tables import table
 

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from ptlaunch import __version__
 from ptlaunch.model import phrases
+from ptlaunch.model.frames import LOADER_WORKER
+from ptlaunch.model.job import AttemptRecord, JobView, SharedStack
 from ptlaunch.model.plan import Decision, Plan
-from ptlaunch.model.ranks import LOADER_WORKER, AttemptRecord, JobView, Pace, RankView, SharedStack
+from ptlaunch.model.ranks import Pace, RankView
 from ptlaunch.model.training import RankSteps
 from ptlaunch.report import documents, oddness
 from ptlaunch.report.console import render

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.settings import Settings
 
 SHORTEST_JOIN = 1.0

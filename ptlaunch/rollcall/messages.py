@@ -7,10 +7,11 @@ from typing import Literal
 from ptlaunch.model.claims import Claim
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import HealthResult, MemoryUse
+from ptlaunch.model.job import AttemptRecord, Ending, Failure, JobView, Joined
 from ptlaunch.model.numerics import Numerics
 from ptlaunch.model.pace import NodeWindow, Profiles
 from ptlaunch.model.plan import Assignment
-from ptlaunch.model.ranks import AttemptRecord, Ending, Failure, JobView, Joined, RankView
+from ptlaunch.model.ranks import RankView
 from ptlaunch.model.settings import Settings
 from ptlaunch.model.training import STEPS_UNTIL_NUMBERED, Training
 

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Outcome
-from ptlaunch.model.ranks import AttemptRecord, Ending
+from ptlaunch.model.job import AttemptRecord, Ending
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall.messages import JobHistory
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ptlaunch.model.ranks import Joined
+from ptlaunch.model.job import Joined
 from ptlaunch.model.readings import World
 from ptlaunch.workers.interpreter import Interpreter
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 
 from ptlaunch.diagnosis.failure import contradictions
 from ptlaunch.model.events import Awaited, Events, Wait
+from ptlaunch.model.frames import Raised
+from ptlaunch.model.job import Failure
 from ptlaunch.model.plan import Assignment, Plan
-from ptlaunch.model.ranks import Failure, Raised
 from ptlaunch.model.readings import Step
 from ptlaunch.probe import readings as questions
 from ptlaunch.report.narrator import Narrator

@@ -8,8 +8,8 @@ from ptlaunch.diagnosis.failure import deaths, reasons, spawning
 from ptlaunch.model import exits
 from ptlaunch.model.events import Events, Found
 from ptlaunch.model.finding import Finding
+from ptlaunch.model.job import Failure
 from ptlaunch.model.plan import Plan
-from ptlaunch.model.ranks import Failure
 from ptlaunch.workers.adopted.adoption import AdoptedRank
 from ptlaunch.workers.contradictions import Contradictions
 from ptlaunch.workers.log_folders import LogFolders

@@ -11,7 +11,8 @@ from ptlaunch.diagnosis import dumps
 from ptlaunch.diagnosis.stall import work
 from ptlaunch.diagnosis.stall.progress import Progress
 from ptlaunch.host import processes, usage
-from ptlaunch.model.ranks import InitCall, Thread
+from ptlaunch.model.frames import Thread
+from ptlaunch.model.ranks import InitCall
 from ptlaunch.model.readings import Hello, Look, Reading, Update, World
 from ptlaunch.probe import readings as questions
 from ptlaunch.probe.descriptors import STACK_SIGNAL

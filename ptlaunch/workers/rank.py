@@ -14,8 +14,9 @@ from ptlaunch.diagnosis.slow import stack_samples
 from ptlaunch.diagnosis.stall.progress import Progress
 from ptlaunch.diagnosis.stall.work import Rest
 from ptlaunch.model import exits
+from ptlaunch.model.frames import Raised
 from ptlaunch.model.pace import SAMPLES_OF_A_PACE, StackSample
-from ptlaunch.model.ranks import WAITING_PHASES, InitCall, Pace, Phase, Raised, RankView, Sample
+from ptlaunch.model.ranks import WAITING_PHASES, InitCall, Pace, Phase, RankView, Sample
 from ptlaunch.model.readings import LogEnd, Update
 from ptlaunch.model.training import RankSteps
 from ptlaunch.supervisor.nonblocking import in_thread, within

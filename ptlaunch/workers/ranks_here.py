@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from ptlaunch.model.events import BackendUnknown, HostsOwnStore, OtherWorkersStart
+from ptlaunch.model.job import Joined
 from ptlaunch.model.plan import Assignment, Rule
-from ptlaunch.model.ranks import Joined
 from ptlaunch.model.readings import Step, Update
 from ptlaunch.probe import variables
 from ptlaunch.supervisor.standin_socket import StandIn

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from ptlaunch.diagnosis.training import ledger
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome, node_lost
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.plan import Assignment
-from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.timeline import Stage
 from ptlaunch.report.journal import Journal
 from tests.lab.processes import ROOT

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 from ptlaunch.diagnosis.failure import verdict
 from ptlaunch.host.processes import End
 from ptlaunch.model.events import Events, Found
+from ptlaunch.model.frames import Frame, Raised
 from ptlaunch.model.host import MemoryState
 from ptlaunch.model.plan import RUN_DIR_VARIABLE, Assignment
-from ptlaunch.model.ranks import Frame, Group, Raised
+from ptlaunch.model.ranks import Group
 from ptlaunch.model.readings import Given, Hello, Look, Reading, Update, World
 from ptlaunch.report.console import render
 from ptlaunch.supervisor.children import Launch

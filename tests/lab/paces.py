@@ -8,8 +8,9 @@ from types import SimpleNamespace
 from ptlaunch.diagnosis.slow import profiles, stack_samples
 from ptlaunch.diagnosis.slow.rules import SlowJobRules
 from ptlaunch.diagnosis.slow.suspicions import JobWindow
+from ptlaunch.model.frames import Frame
 from ptlaunch.model.pace import SLOTS_IN_A_WINDOW, NodeWindow, Profile, Profiles, RankWindow, StackSample
-from ptlaunch.model.ranks import Frame, Group
+from ptlaunch.model.ranks import Group
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.lead.outbox import Mishap, Outbox

@@ -12,8 +12,8 @@ from ptlaunch.model.claims import Claims
 from ptlaunch.model.events import Wait
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import HealthResult
+from ptlaunch.model.job import Failure
 from ptlaunch.model.plan import Topology
-from ptlaunch.model.ranks import Failure
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.lead.lead import Lead

@@ -13,7 +13,7 @@ from ptlaunch.model.claims import Task
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import Fabric, Gpu, MigInstance, Port, Xid
 from ptlaunch.model.host import Gpus, TorchBuild
-from ptlaunch.model.ranks import Failure
+from ptlaunch.model.job import Failure
 from ptlaunch.plan import torchrun
 from tests.lab.adapters import write_port
 from tests.unit.test_platforms import make_plan

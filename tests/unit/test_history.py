@@ -11,7 +11,7 @@ from ptlaunch.explain.history.costs import Costs
 from ptlaunch.explain.history.page import document
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome, terminated
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.timeline import Stage
 from tests.lab import memory
 from tests.lab.histories import EPOCH, REAL, STRAGGLER, Job, large_job, long_job, raised

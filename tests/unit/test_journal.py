@@ -9,8 +9,8 @@ import pytest
 from ptlaunch.diagnosis.training import ledger
 from ptlaunch.model import events as e
 from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.plan import Assignment
-from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.timeline import Stage
 from ptlaunch.report.console import Console
 from ptlaunch.report.event_file import EventFile

@@ -8,7 +8,7 @@ import pytest
 from ptlaunch.diagnosis.failure import verdict
 from ptlaunch.model.claims import Claim
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall import wire

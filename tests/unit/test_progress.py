@@ -8,8 +8,9 @@ import pytest
 from ptlaunch.diagnosis import dumps
 from ptlaunch.diagnosis.stall import work
 from ptlaunch.diagnosis.stall.progress import Progress
+from ptlaunch.model.frames import Frame
 from ptlaunch.model.host import TorchBuild
-from ptlaunch.model.ranks import Frame, Group, Operation
+from ptlaunch.model.ranks import Group, Operation
 from ptlaunch.model.readings import Look, Reading
 from ptlaunch.model.settings import Settings
 from ptlaunch.model.usage import ThreadUsage, Usage

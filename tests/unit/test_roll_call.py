@@ -8,7 +8,7 @@ import pytest
 
 from ptlaunch.model import events
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import Failure
+from ptlaunch.model.job import Failure
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall.member.member import VERDICT_WAIT, Member
 from ptlaunch.rollcall.member.states import State

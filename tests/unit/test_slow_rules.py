@@ -9,8 +9,10 @@ from ptlaunch.diagnosis.slow.suspicions import JobWindow
 from ptlaunch.host import cgroups
 from ptlaunch.model import codec
 from ptlaunch.model.finding import Finding
+from ptlaunch.model.frames import Frame
+from ptlaunch.model.job import JobView
 from ptlaunch.model.pace import Profile, Profiles, RankWindow, StackSample
-from ptlaunch.model.ranks import Frame, Group, JobView, Pace, RankView
+from ptlaunch.model.ranks import Group, Pace, RankView
 from ptlaunch.model.readings import RawStackSample
 from ptlaunch.model.training import Training
 from ptlaunch.report import profile, tables

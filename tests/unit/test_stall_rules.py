@@ -7,7 +7,8 @@ import pytest
 
 from ptlaunch.diagnosis.stall import idleness, stalls
 from ptlaunch.model import codec
-from ptlaunch.model.ranks import Condition, Frame, Group, Operation, RankView, Sample, Stillness
+from ptlaunch.model.frames import Frame
+from ptlaunch.model.ranks import Condition, Group, Operation, RankView, Sample, Stillness
 from tests.lab.processes import ROOT
 
 WAITED = 6.0

@@ -12,9 +12,10 @@ from ptlaunch.diagnosis.training.meter import Meter, Moment, Sight
 from ptlaunch.diagnosis.training.numerics import NumericsRules, Place
 from ptlaunch.diagnosis.training.step_times import StepTimes
 from ptlaunch.model.finding import Finding
+from ptlaunch.model.frames import Frame
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.numerics import Mark, NonFinite, Numerics, RankNumerics, Replica
 from ptlaunch.model.pace import StackSample
-from ptlaunch.model.ranks import AttemptRecord, Frame
 from ptlaunch.model.training import STEPS_UNTIL_NUMBERED, Count, Notes, Save, Spent, Training, Use
 from ptlaunch.probe.training.numbering import LAST_STEP_READ
 from ptlaunch.report import wording

@@ -2,7 +2,7 @@
 
 from ptlaunch.diagnosis.failure.verdict import verdict
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import Failure
+from ptlaunch.model.job import Failure
 
 
 def exited(rank, *evidence, weight="maybe"):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from ptlaunch.model import codec, phrases
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import AttemptRecord, Condition, Failure, RankView
+from ptlaunch.model.job import AttemptRecord, Failure
+from ptlaunch.model.ranks import Condition, RankView
 from ptlaunch.rollcall import messages as m
 from ptlaunch.rollcall import wire
 

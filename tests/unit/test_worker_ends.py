@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from ptlaunch.model.frames import Frame
 from ptlaunch.model.host import MemoryState
-from ptlaunch.model.ranks import Frame
 from ptlaunch.model.readings import ChildEnd
 from tests.lab.node import Node, raised
 

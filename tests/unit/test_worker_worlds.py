@@ -2,8 +2,9 @@
 
 import pytest
 
+from ptlaunch.model.job import Joined
 from ptlaunch.model.plan import Scan
-from ptlaunch.model.ranks import InitCall, Joined
+from ptlaunch.model.ranks import InitCall
 from ptlaunch.model.readings import Given, Step
 from tests.lab.node import PORT, Node, raised
 

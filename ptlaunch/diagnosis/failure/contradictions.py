@@ -4,8 +4,10 @@ import re
 
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
+from ptlaunch.model.frames import Raised
+from ptlaunch.model.job import Failure
 from ptlaunch.model.plan import LIGHTNING, Assignment, Decision
-from ptlaunch.model.ranks import Failure, InitCall, Raised, RankView
+from ptlaunch.model.ranks import InitCall, RankView
 
 OWN_PROCESSES = "processes of its own"
 _PER_NODE_HINT = "add --per-node, so that the command runs once on each node"

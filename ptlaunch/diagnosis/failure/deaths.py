@@ -9,8 +9,10 @@ from ptlaunch.diagnosis.failure import exception_text, reasons
 from ptlaunch.diagnosis.failure.stderr_tail import StderrTail
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import NODE_FAULTS, Finding, Outcome
+from ptlaunch.model.frames import Frame, Raised, users_frame
 from ptlaunch.model.host import MemoryState
-from ptlaunch.model.ranks import Failure, Frame, Raised, RankView, Weight, users_frame
+from ptlaunch.model.job import Failure, Weight
+from ptlaunch.model.ranks import RankView
 
 _MORE_TIME_HINT = "if it needs longer to save, raise --shutdown-timeout"
 WRAPPER_HINT = "let the wrapper exit with the script's code: run it with `bash -e -o pipefail`"

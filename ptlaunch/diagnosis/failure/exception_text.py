@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ptlaunch.model import phrases
-from ptlaunch.model.ranks import Frame, users_frame
+from ptlaunch.model.frames import Frame, users_frame
 
 HEADER = "Traceback (most recent call last)"
 FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}), in (\S{1,200})')

@@ -8,7 +8,9 @@ from ptlaunch.diagnosis.failure.stderr_tail import StderrTail
 from ptlaunch.diagnosis.signatures import Signature
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import Failure, Raised, RankView, Weight
+from ptlaunch.model.frames import Raised
+from ptlaunch.model.job import Failure, Weight
+from ptlaunch.model.ranks import RankView
 
 EXIT_CODES = {
     "gpu-fault": exits.FAULTY_NODE,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome, internal_error
-from ptlaunch.model.ranks import Failure
+from ptlaunch.model.job import Failure
 
 _DESCRIPTORS = "raise `ulimit -n`, its hard limit too"
 _STORAGE = "check the file system that the program lies on"

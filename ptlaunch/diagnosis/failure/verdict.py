@@ -7,7 +7,8 @@ from ptlaunch.diagnosis import signatures
 from ptlaunch.diagnosis.stall import idleness, mismatches, stalls
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import Failure, RankView
+from ptlaunch.model.job import Failure
+from ptlaunch.model.ranks import RankView
 
 _ORDER = ("cause", "maybe", "symptom")
 stall = stalls.explain

@@ -9,7 +9,8 @@ from ptlaunch.diagnosis.hardware.gpu_health import Kind, Sign
 from ptlaunch.model import exits
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import Gpu, HealthResult
-from ptlaunch.model.ranks import SAMPLING_LAG, Failure
+from ptlaunch.model.job import Failure
+from ptlaunch.model.ranks import SAMPLING_LAG
 
 _MOST_REMARKS = 3
 _OUTLIVED = 2 * SAMPLING_LAG

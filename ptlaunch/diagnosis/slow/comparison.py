@@ -6,8 +6,8 @@ from collections import Counter
 from ptlaunch.diagnosis.slow import evidence, profiles, stack_samples
 from ptlaunch.diagnosis.slow.profiles import Place
 from ptlaunch.diagnosis.slow.suspicions import LEAST_SAMPLES, LEAST_STEPS
+from ptlaunch.model.frames import Frame
 from ptlaunch.model.pace import Activity, Profile, Profiles
-from ptlaunch.model.ranks import Frame
 
 _HARDLY = 0.05
 Places = dict[Place, float]

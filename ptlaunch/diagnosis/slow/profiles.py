@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ptlaunch.diagnosis.slow import stack_samples, steps
+from ptlaunch.model.frames import Frame, users_frame
 from ptlaunch.model.pace import Activity, Profile, Profiles, StackSample, Tally
-from ptlaunch.model.ranks import Frame, users_frame
 
 _BYTES_OF_A_TALLY = 70
 _BYTES_OF_AN_INDEX = 5

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ptlaunch.diagnosis.stall import phases
+from ptlaunch.model.frames import Frame
 from ptlaunch.model.pace import Activity, RankWindow, StackSample
-from ptlaunch.model.ranks import Frame, Group, Pace
+from ptlaunch.model.ranks import Group, Pace
 from ptlaunch.model.readings import RawStackSample
 
 _AUTOGRAD = "torch/autograd/"

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptlaunch.model.ranks import LOADER_WORKER, Doing, Frame, Phase, Sample, Task, Thread, users_frame
+from ptlaunch.model.frames import LOADER_WORKER, Frame, Thread, users_frame
+from ptlaunch.model.ranks import Doing, Phase, Sample, Task
 from ptlaunch.model.readings import Look
 
 C10D = "torch/distributed/distributed_c10d.py"

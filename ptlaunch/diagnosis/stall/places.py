@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ptlaunch.model import phrases
-from ptlaunch.model.ranks import LOADER_WORKER, WAITING_PHASES, Condition, RankView
+from ptlaunch.model.frames import LOADER_WORKER
+from ptlaunch.model.ranks import WAITING_PHASES, Condition, RankView
 
 _MOST_PLACES = 5
 _TASKS = {"compiling": "compiling (torch.compile)", "saving": "saving a checkpoint", "at a prompt": "reading a prompt"}

@@ -7,7 +7,8 @@ from ptlaunch.diagnosis import signatures
 from ptlaunch.diagnosis.stall import collectives, places
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import RankView, users_frame
+from ptlaunch.model.frames import users_frame
+from ptlaunch.model.ranks import RankView
 
 
 def explain(ranks: Sequence[RankView], waited: float | None) -> Finding | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ptlaunch.diagnosis.training import resuming
 from ptlaunch.diagnosis.training.resuming import Stretch
 from ptlaunch.model.finding import STALLS
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.training import Ledger, Loss, Spent, Use
 
 _MOST_LOSSES = 20

@@ -6,8 +6,8 @@ from enum import IntEnum
 
 from ptlaunch.diagnosis.slow import stack_samples
 from ptlaunch.diagnosis.stall import phases
+from ptlaunch.model.frames import users_frame
 from ptlaunch.model.pace import StackSample
-from ptlaunch.model.ranks import users_frame
 
 _LINES_OF_A_LOOP = 3
 """A rank that has lately been awake at so many lines is not stuck at one."""

@@ -8,7 +8,7 @@ from ptlaunch.diagnosis.training import resuming
 from ptlaunch.diagnosis.training.resuming import Stretch
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.training import Training
 
 _PLACE = re.compile(r"\S+:\d+ in \S+")

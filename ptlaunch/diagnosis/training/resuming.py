@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.training import Training
 
 _CLOCKS_APART = 2.0

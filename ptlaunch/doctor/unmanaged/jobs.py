@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ptlaunch.model.ranks import Condition, Frame
+from ptlaunch.model.frames import Frame
+from ptlaunch.model.ranks import Condition
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from ptlaunch.diagnosis.stall import phases, stalls
 from ptlaunch.doctor.unmanaged.jobs import Meeting, UnmanagedProcess
 from ptlaunch.model import phrases, values
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import Condition, Phase, RankView, Sample, users_frame
+from ptlaunch.model.frames import users_frame
+from ptlaunch.model.ranks import Condition, Phase, RankView, Sample
 
 
 def _to_store(process: UnmanagedProcess, port: int) -> bool:

@@ -13,8 +13,8 @@ import psutil
 
 from ptlaunch.doctor.unmanaged.jobs import Socket, UnmanagedProcess
 from ptlaunch.host import processes
+from ptlaunch.model.frames import Frame
 from ptlaunch.model.plan import RUN_DIR_VARIABLE
-from ptlaunch.model.ranks import Frame
 from ptlaunch.supervisor import commands
 
 _WATCH = 0.5

@@ -4,7 +4,7 @@ import re
 
 from ptlaunch.diagnosis import signatures
 from ptlaunch.diagnosis.signatures import Signature
-from ptlaunch.model.ranks import Frame
+from ptlaunch.model.frames import Frame
 
 KILL_HINT = "that is usually the kernel's kill for host memory; look for OOMKilled in the pod's status, or in dmesg"
 _LOADER_CRASH_HINT = "native code crashed while loading data; with num_workers=0 the crash shows its place"

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ptlaunch.diagnosis.signatures import Signature
 from ptlaunch.explain.logs.moments import Moment
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import Frame
+from ptlaunch.model.frames import Frame
 
 _LONGEST_QUOTE = 500
 _MOST_KEPT = 32

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ptlaunch.diagnosis.failure.exception_text import FRAME
-from ptlaunch.model.ranks import Frame
+from ptlaunch.model.frames import Frame
 
 LONGEST_MARGIN = 200
 _RICH_FRAME = re.compile(r"│ ([^\s:]{1,500}):(\d{1,9}) in (\S{1,200})")

@@ -7,8 +7,9 @@ from typing import Any
 
 from ptlaunch.explain.logs.files import UnreadableError
 from ptlaunch.model import codec
+from ptlaunch.model.frames import Frame, users_frame
 from ptlaunch.model.phrases import printable
-from ptlaunch.model.ranks import Frame, Operation, users_frame
+from ptlaunch.model.ranks import Operation
 from ptlaunch.probe import entries as recorder
 
 Members = tuple[int, ...]

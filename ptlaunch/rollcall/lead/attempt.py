@@ -6,7 +6,8 @@ from typing import Literal
 
 from ptlaunch.model import exits
 from ptlaunch.model.finding import STALLS, Finding, Outcome, terminated
-from ptlaunch.model.ranks import AttemptRecord, Ending, Failure, RankView
+from ptlaunch.model.job import AttemptRecord, Ending, Failure
+from ptlaunch.model.ranks import RankView
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall.lead.outbox import Judge, Outbox
 from ptlaunch.rollcall.lead.roster import MemberRecord

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ptlaunch.model.claims import Task
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.plan import Assignment
-from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.rollcall.lead.roster import SHORT_ATTEMPT, MemberRecord, public_address
 
 SETTLE = 2.0

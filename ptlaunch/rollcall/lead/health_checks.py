@@ -8,7 +8,7 @@ from ptlaunch.diagnosis.hardware import fabric
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
 from ptlaunch.model.hardware import HealthResult
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.rollcall.lead.attempt import Attempt
 from ptlaunch.rollcall.lead.outbox import Outbox
 from ptlaunch.rollcall.lead.roster import MemberRecord

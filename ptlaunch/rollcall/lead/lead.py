@@ -10,8 +10,9 @@ from dataclasses import replace
 from ptlaunch.diagnosis.training import repeats
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding, Outcome, terminated
+from ptlaunch.model.job import AttemptRecord, Ending
 from ptlaunch.model.plan import DNS_HOLD_OFF, Topology
-from ptlaunch.model.ranks import AttemptRecord, Ending, RankView
+from ptlaunch.model.ranks import RankView
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall import join_timeout, restarts
 from ptlaunch.rollcall import messages as m

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import Failure, RankView
+from ptlaunch.model.job import Failure
+from ptlaunch.model.ranks import RankView
 from ptlaunch.rollcall.lead.roster import MemberRecord
 from ptlaunch.rollcall.messages import FromLead
 

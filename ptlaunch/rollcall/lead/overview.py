@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ptlaunch.model.finding import Finding
+from ptlaunch.model.job import JobView, NodeView
 from ptlaunch.model.plan import Topology
-from ptlaunch.model.ranks import JobView, NodeView, RankView
+from ptlaunch.model.ranks import RankView
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall.lead.attempt import Attempt
 from ptlaunch.rollcall.lead.roster import MemberRecord, absent_ranks

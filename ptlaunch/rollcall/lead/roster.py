@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from ptlaunch.diagnosis.hardware import memory
 from ptlaunch.model import phrases, values
 from ptlaunch.model.finding import Finding, Outcome, node_lost
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.plan import Topology
-from ptlaunch.model.ranks import AttemptRecord
 from ptlaunch.model.settings import spelling
 from ptlaunch.rollcall.messages import Join, Report, Waiting
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.rollcall.lead.roster import MemberRecord
 
 _TIMES = 2

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from ptlaunch.model.ranks import MAIN_THREAD, RankView, SharedStack, Thread
+from ptlaunch.model.frames import MAIN_THREAD, Thread
+from ptlaunch.model.job import SharedStack
+from ptlaunch.model.ranks import RankView
 from ptlaunch.rollcall.lead.outbox import Outbox
 from ptlaunch.rollcall.lead.polls import Polls
 from ptlaunch.rollcall.lead.roster import MemberRecord

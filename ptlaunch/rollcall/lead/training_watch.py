@@ -6,7 +6,7 @@ from dataclasses import replace
 from ptlaunch.diagnosis.training import merging, resuming
 from ptlaunch.diagnosis.training.numerics import NumericsRules, Place
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.ranks import AttemptRecord
+from ptlaunch.model.job import AttemptRecord
 from ptlaunch.model.training import STEPS_UNTIL_NUMBERED, Training
 from ptlaunch.rollcall.lead.roster import MemberRecord
 

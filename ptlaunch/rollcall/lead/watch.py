@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ptlaunch.model import exits, phrases
 from ptlaunch.model.finding import Finding, Outcome
-from ptlaunch.model.ranks import MAIN_THREAD, SAMPLING_LAG, RankView
+from ptlaunch.model.frames import MAIN_THREAD
+from ptlaunch.model.ranks import SAMPLING_LAG, RankView
 from ptlaunch.model.settings import Settings
 from ptlaunch.rollcall.lead import missing_steps
 from ptlaunch.rollcall.lead.long_waits import LongWaits

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from ptlaunch.diagnosis.stall import phases
 from ptlaunch.host import gpus, processes
+from ptlaunch.model.frames import Thread
 from ptlaunch.model.hardware import Gpu
 from ptlaunch.model.plan import Plan
-from ptlaunch.model.ranks import Condition, RankView, Thread
+from ptlaunch.model.ranks import Condition, RankView
 from ptlaunch.probe import readings as questions
 from ptlaunch.rollcall.messages import Detail
 from ptlaunch.supervisor.nonblocking import in_thread
