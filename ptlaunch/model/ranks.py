@@ -44,6 +44,8 @@ class InitCall:
     port: int | None = None
     agent_store: bool = True
     """Whether torch takes the address for a store that torchrun already hosts."""
+    has_a_store: bool = field(default=False, compare=False)
+    """It has reached its store, or was given one. It is the same call as before that."""
     in_child: bool = False
     resolves: bool = True
 

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from . import variables
+
 _SCANS = ("__iter__", "copy", "popitem")
 """The methods through which `os.environ` reads every variable."""
 _COPIES = ("DICT_", "BUILD_MAP_UNPACK", "CALL", "PRECALL")
@@ -61,7 +63,7 @@ class Lookups:
 
     def _tell(self, name: str, method: FrameType) -> bool:
         caller = method.f_back
-        if method.f_code.co_name == "__setitem__":  # what it then finds is its own value
+        if method.f_code.co_name == "__setitem__" and name in variables.OF_A_RANK:  # what it then finds is its own
             self._watchers[name] = []
         if method.f_code.co_name != "__getitem__" or caller is None or get_ident() in self._busy_threads:
             return False

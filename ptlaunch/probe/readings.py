@@ -17,7 +17,7 @@ from .tripwire import Tripwire
 
 if TYPE_CHECKING:
     StoreRule = Callable[[dict[str, Any], bool], bool]
-    """Says whether a call of `init_process_group` hosts a store, from its arguments and whether `mp.spawn` runs it."""
+    """Whether a call of `init_process_group` may host a store, by its arguments and whether `mp.spawn` runs it."""
 
 PULSE = 0
 """Only counters."""
@@ -53,9 +53,9 @@ class _Recorded:
 
 
 class Reader:
-    def __init__(self, main: int, stack_file: StackFile, hosts_a_store: StoreRule) -> None:
+    def __init__(self, main: int, stack_file: StackFile, may_host_a_store: StoreRule) -> None:
         self._main, self._stack_file = main, stack_file
-        self._hosts_a_store = hosts_a_store
+        self._may_host_a_store = may_host_a_store
         self._tripwire = Tripwire()
         self._last_counts: list[int | None] = []
         self._recorded: dict[bool, _Recorded] = {}
@@ -141,9 +141,9 @@ class Reader:
         return look
 
     def _with_its_store(self, described: dict[str, Any], stack: list[Place]) -> dict[str, Any]:
-        """A call that hosts a store does not wait for torchrun's, whatever the environment says."""
+        """A call that may host a store does not wait for torchrun's, whatever the environment says."""
         init = described.get("init")
-        if init and self._hosts_a_store(init, stacks.is_spawned(stack)):
+        if init and self._may_host_a_store(init, stacks.is_spawned(stack)):
             return {"init": {**init, "agent_store": False}}
         return described
 

@@ -17,6 +17,7 @@ from . import groups, launchers, parking, stacks, variables
 from .descriptors import Address
 from .exit_report import ExitReport
 from .lookups import Lookups
+from .own_stores import OwnStores
 from .responder import Responder
 from .training import hooks
 
@@ -44,6 +45,7 @@ class Probe:
         self._orders = {name: environ[name] for name in variables.OF_THE_JOBS_WORKER if name in environ}
         self._origin = {"launcher": self._launcher, "of_torchrun": self._of_torchrun, "given": _given_place()}
         self._lookups = Lookups()
+        self._own_stores = OwnStores()
         self._hooks = hooks.Hooks(checks_numerics=variables.NUMERICS in environ)
         self._responder: Responder | None = None
         self._exit_report: ExitReport | None = None
@@ -99,7 +101,7 @@ class Probe:
         if not self._responder:
             reports_its_exit = not self._is_child or (self._adopts and not self._origin.get("is_loader"))
             self._responder = Responder(
-                self._address, self._is_child, self._origin, reports_its_exit, self._hosts_a_store
+                self._address, self._is_child, self._origin, reports_its_exit, self._may_host_a_store
             )
             self._exit_report = ExitReport(self._responder) if reports_its_exit else None
             self._count_steps(self._responder)
@@ -139,21 +141,22 @@ class Probe:
             return False
         call = stacks.init_arguments(init.f_locals)
         spawn = stacks.frame_of_spawn(init)
-        hosts = self._hosts_a_store(call, spawn is not None)
-        if name == _USE_AGENT_STORE and not (hosts and self._is_a_helper(call, spawn is not None)):
+        may_host = self._may_host_a_store(call, spawn is not None)
+        if name == _USE_AGENT_STORE and not (may_host and self._is_a_helper(call, spawn is not None)):
             self._ask({"joining": call, "spawn_index": spawn.f_locals.get("i") if spawn else None})
-        call["agent_store"] &= not hosts
-        if not (variables.ALONE in self._orders or hosts):
+        call["agent_store"] &= not may_host
+        if not (variables.ALONE in self._orders or may_host):
             self._lookups.forget(self._joins)
+        hosts = may_host and name == _USE_AGENT_STORE and self._own_stores.claim(call["port"])
         with contextlib.suppress(OSError):
             self._serve()
             self._connect().connection.send({"joining": call, "own_store": call["port"] if hosts else None}, wait=False)
         if self._exit_report:
             self._exit_report.follow_a_child_process(spawn)
-        return hosts and name == _USE_AGENT_STORE
+        return hosts
 
-    def _hosts_a_store(self, call: dict[str, Any], is_spawned: bool) -> bool:
-        """True if this call of `init_process_group` gets a store of its own, whether or not it has come that far."""
+    def _may_host_a_store(self, call: dict[str, Any], is_spawned: bool) -> bool:
+        """True if this call of `init_process_group`, however far it has come, will not wait for torchrun's store."""
         if not self._lookups.is_watching(_USE_AGENT_STORE):
             return False
         jobs_port = stacks.integer(self._orders.get(variables.STORE_PORT))

@@ -24,7 +24,7 @@ class Responder:
     """Answers the launcher's questions about this process, once it has a thread."""
 
     def __init__(
-        self, address: Address, is_child: bool, origin: dict[str, Any], notes_crashes: bool, hosts_a_store: StoreRule
+        self, address: Address, is_child: bool, origin: dict[str, Any], notes_crashes: bool, may_host_a_store: StoreRule
     ) -> None:
         self._address = address
         self._is_child = is_child
@@ -34,7 +34,7 @@ class Responder:
         self._has_thread = False
         name = f"stack-{os.urandom(8).hex()}"
         self._stack_file = StackFile(os.path.join(address.run_dir, name), notes_crashes)
-        self.reader = Reader(_main_thread(), self._stack_file, hosts_a_store)
+        self.reader = Reader(_main_thread(), self._stack_file, may_host_a_store)
         descriptor = self._stack_file.descriptor
         stack_file = {"name": name, "number": descriptor.number, "inode": descriptor.identity[1]}
         self.step_file: StepFile | None = None

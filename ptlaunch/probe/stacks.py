@@ -155,6 +155,7 @@ def init_arguments(given: dict[str, Any]) -> dict[str, Any]:
         "addr": addr,
         "port": port,
         "agent_store": agent_store,
+        "has_a_store": given.get("store") is not None,
     }
 
 

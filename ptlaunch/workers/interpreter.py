@@ -98,9 +98,10 @@ class Interpreter:
             self.ask(questions.LOOK)
 
     def _note(self, look: Look) -> None:
-        is_less_than_known = self.world is not None and (look.world is None or look.world.size is None)
-        if not is_less_than_known:
-            self.world = look.world
+        """Of a world that was destroyed, a look shows at most the rank. That is news only if it is another."""
+        known, seen = self.world, look.world
+        if known is None or (seen and (seen.size is not None or seen.rank not in (None, known.rank))):
+            self.world = seen
 
     async def inspect(self, question: int) -> Sighting:
         """Asks the probe. If its thread cannot get the GIL, gets the stacks from a signal handler that needs none."""

@@ -47,6 +47,7 @@ class Workers:
     unkillable: Finding | None = None
     signals: list = field(default_factory=list)
     ends_at: float = math.inf
+    odd_init: bool = False
 
     def status(self, now):
         since = None if self.collective_at is None else now - self.collective_at
@@ -57,6 +58,7 @@ class Workers:
             still=now - self.moved_at,
             since_collective=since,
             unkillable=self.unkillable,
+            odd_init=self.odd_init,
         )
         return o.WorkersStatus(report, True, (self.assignment.node_rank,) if self.state == "running" else ())
 

@@ -144,6 +144,40 @@ def test_one_worker_with_a_port_of_its_own_trains(solo, script):
     assert job.out == "trains 0 of 1\n" * 3 and "hosts its own store at port 12355" in job.err
 
 
+def test_one_worker_joins_a_store_that_the_script_has_started(solo, script):
+    body = 'store = dist.TCPStore("127.0.0.1", 23456, is_master=True, wait_for_workers=False); run(0, 1)'
+    job = solo("ptlaunch", "--warm", script(body, WITH_TORCH + RUN)).succeeds()
+    assert job.out == "trains 0 of 1\n" and "hosts its own store" not in job.err
+
+
+def test_a_store_that_lingers_is_hosted_again_and_not_joined(solo, script):
+    body = f"""
+        dist.init_process_group("gloo", init_method="tcp://127.0.0.1:23456", rank=0, world_size=1)
+        old = dist.distributed_c10d._get_default_store(); dist.destroy_process_group()
+        dist.init_process_group("gloo", init_method="tcp://127.0.0.1:23456", rank=0, world_size=1)
+        del old; dist.distributed_c10d._get_default_store().add("key", 1); {TRAINS}
+    """
+    assert solo("ptlaunch", "--warm", script(body, WITH_TORCH)).succeeds().out == "trains 0 of 1\n"
+
+
+def test_a_port_of_its_own_works_after_the_script_has_restored_its_environment(solo, script):
+    body = "os.environ.update(dict(os.environ)); run(0, 1)"
+    assert solo("ptlaunch", "--warm", script(body, WITH_TORCH + RUN)).succeeds().out == "trains 0 of 1\n"
+
+
+def test_a_world_of_one_before_the_jobs_own_is_still_one_job(solo, script, touch):
+    body = f"""
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        say("alone"); wait_for("finish"); dist.destroy_process_group()
+        dist.init_process_group("gloo"); {TRAINS}
+    """
+    job = solo("ptlaunch", "--warm", "--nproc-per-node=2", script(body, scripts.TORCH))
+    job.says("^alone", times=2)
+    solo("ptlaunch", "stacks").succeeds()  # which makes it look at them
+    touch("finish")
+    assert said(job.succeeds())[2:] == WORLD_OF_TWO
+
+
 def test_a_later_plain_step_is_given_no_rank(start, script):
     script("say('trains')")
     script("say('alone' if 'RANK' not in os.environ else os.environ['LOCAL_RANK'])", NO_RANK, "eval.py")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 
 import pytest
 
@@ -102,14 +103,31 @@ def test_a_helpers_slow_call_with_a_port_of_its_own_is_no_mismatch(lab, script, 
     assert "init-mismatch" not in job.succeeds(quietly=False).warnings and job.out == "trains\n" * 2
 
 
-def test_a_store_of_its_own_that_cannot_start_is_no_mismatch(lab, script):
-    body = f"""
-        import socket
-        taken = socket.create_server(("::", 12355), family=socket.AF_INET6, dualstack_ipv6=True)
-        dist.init_process_group("gloo", rank=0, world_size=1, {OWN_PORT})
-    """
-    job = lab.pod("solo").run("ptlaunch", "--warm", script(body, TORCH))
-    assert job.wait() and "EADDRINUSE" in job.err and "init-mismatch" not in job.err, job
+LATE_RANKS = {
+    "the-scripts-store-awaits-a-peer": """
+        if rank == 0: store = dist.TCPStore("127.0.0.1", 12355, is_master=True, wait_for_workers=False)
+        else: wait_for("finish")
+        dist.init_process_group("gloo", init_method="tcp://127.0.0.1:12355", rank=rank, world_size=world)
+    """,
+    "the-scripts-store-comes-late": """
+        if rank == 0: wait_for("finish"); store = dist.TCPStore("127.0.0.1", 12355, None, True, wait_for_workers=False)
+        dist.init_process_group("gloo", init_method="tcp://127.0.0.1:12355", rank=rank, world_size=world)
+    """,
+    "all-have-reached-the-scripts-store": """
+        if rank == 0: store = dist.TCPStore("127.0.0.1", 12355, is_master=True, wait_for_workers=False); touch("store")
+        wait_for("store"); hold(dist.distributed_c10d, "_new_process_group_helper")
+        dist.init_process_group("gloo", init_method="tcp://127.0.0.1:12355", rank=rank, world_size=world)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", LATE_RANKS)
+def test_ranks_that_will_meet_are_no_mismatch(lab, script, touch, name):
+    path = script(textwrap.dedent(LATE_RANKS[name]) + scripts.SUM, TORCH + TOGETHER + SLOW_TO_CONNECT)
+    job = lab.pod("solo").run("ptlaunch", "--warm", QUICK, "--nproc-per-node=2", path)
+    job.says("^ptlaunch: warning")
+    touch("finish")
+    assert job.succeeds(quietly=False).warnings == ["init-stalled"] and job.out.count("sum 2") == 2, job
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])

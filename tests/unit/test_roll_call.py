@@ -516,3 +516,14 @@ def test_old_failures_leave_the_budget(window, apart, code):
             job.run(apart)
     job.finish()
     assert codes(job) == [code] * 3
+
+
+@pytest.mark.parametrize(("seconds", "is_judged"), [(0.75, False), (5, True)])
+def test_an_odd_init_is_judged_only_if_it_lasts(seconds, is_judged):
+    job = formed()
+    for _ in range(3):
+        job.nodes[1].workers.odd_init = True
+        job.run(seconds)
+        job.nodes[1].workers.odd_init = False
+        job.run(3)
+    assert bool(job.nodes[1].surveys) == is_judged

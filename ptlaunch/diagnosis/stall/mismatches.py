@@ -21,11 +21,14 @@ def find(ranks: Sequence[RankView]) -> Finding | None:
     for view, call in calls:
         if call.addr is not None:
             # Where scripts host their own stores, each machine's loopback is a place of its own.
-            private = values.is_loopback(call.addr) and not call.agent_store
+            is_the_scripts = not call.agent_store or call.port != view.store_port
+            private = values.is_loopback(call.addr) and is_the_scripts
             meetings[call.addr, call.port, view.host if private else None].append((view, call))
     everyone = bool(ranks) and len({view.rank for view, _ in calls}) == ranks[0].world_size
     for meeting in meetings.values():
-        if finding := _wrong_place(meeting, ranks) or _wrong_numbers(meeting, everyone and len(meeting) == len(calls)):
+        with_peers = [(view, call) for view, call in meeting if call.world_size != 1]
+        is_whole_job = everyone and len(with_peers) == len(calls)
+        if finding := _wrong_place(meeting, ranks, everyone) or _wrong_numbers(with_peers, is_whole_job):
             return finding
     return None
 
@@ -42,7 +45,7 @@ def _finding(calls: Sequence[Call], what: str, *evidence: str) -> Finding:
     return view.blame(Finding("init-mismatch", message, hint, (*evidence, *at)))
 
 
-def _wrong_place(meeting: Sequence[Call], ranks: Sequence[RankView]) -> Finding | None:
+def _wrong_place(meeting: Sequence[Call], ranks: Sequence[RankView], everyone: bool) -> Finding | None:
     view, call = meeting[0]
     place = phrases.endpoint(call.addr or "", call.port or 0)
     store = f"the job's store is at {phrases.endpoint(view.store_addr, view.store_port)}"
@@ -50,7 +53,9 @@ def _wrong_place(meeting: Sequence[Call], ranks: Sequence[RankView]) -> Finding 
         return _finding(meeting, f"the address {call.addr}, which does not resolve", store)
     if not call.agent_store:
         return None
-    if call.port != view.store_port:
+    # A script may start a store by itself, on any rank that has not come to the call yet.
+    all_have_come = everyone or len(meeting) >= (call.world_size or 1)
+    if call.port != view.store_port and all_have_come and not any(other.has_a_store for _, other in meeting):
         return _finding(
             meeting,
             f"{place}, where no store will start",
@@ -58,7 +63,8 @@ def _wrong_place(meeting: Sequence[Call], ranks: Sequence[RankView]) -> Finding 
             "under torchrun, rank 0 does not host a store of its own; --store-port moves the job's",
         )
     store_hosts = {other.host for other in ranks if other.rank == 0}
-    away = [(v, c) for v, c in meeting if v.host not in store_hosts and not values.is_loopback(v.store_addr)]
+    waiting = [(v, c) for v, c in meeting if not c.has_a_store and c.port == v.store_port]
+    away = [(v, c) for v, c in waiting if v.host not in store_hosts and not values.is_loopback(v.store_addr)]
     if away and store_hosts and values.is_loopback(call.addr or ""):
         return _finding(away, f"{place}, which is not the master on their nodes", store)
     return None
@@ -75,8 +81,6 @@ def _wrong_numbers(meeting: Sequence[Call], everyone: bool) -> Finding | None:
             f"the sizes given are {phrases.ranges(sizes)}; the job has {odd[0][0].world_size} ranks",
         )
     size = min(next(iter(sizes), 0), 10**6)
-    if size == 1:  # each is a world of its own, and waits for nobody
-        return None
     absent = [rank for rank in range(size) if rank not in claimed]
     gaps = [f"no process is {phrases.numbered('rank', absent)}"] if absent else []
     if doubled := [rank for rank, count in claimed.items() if count > 1]:

@@ -19,6 +19,8 @@ from ptlaunch.rollcall.messages import Notice
 
 _BETWEEN_SURVEYS = 1.0
 _LONGEST_BETWEEN_SURVEYS = 10.0
+_UNTIL_CONNECTED = 2.0
+"""An odd call of `init_process_group` has so many seconds to reach a store that the script has started."""
 _UNTIL_IDLE_SHOWS = 2 * missing_steps.LEAST_IDLE
 """When steps become overdue, the latest measure of a rank's work may still hold its last steps."""
 _PAUSE_FOR_EACH_RANK = 0.01
@@ -44,7 +46,7 @@ class Watch:
         self._judge = judge
         self._outbox = outbox
         self._survey = survey
-        self._now = self._moved = self._next_survey = now
+        self._now = self._moved = self._next_survey = self._inits_were_plain = now
         self._warned_since = 0.0
         self._steps_when_warned = 0
         self._wants_stacks = False
@@ -91,9 +93,10 @@ class Watch:
             self._resumed(self._moved - self._warned_since)
         elif self.no_progress and self._steps.made > self._steps_when_warned:
             self._works_again()
-        odd_init = any(member.report.odd_init for member in self._members)
-        if not odd_init:
+        if not any(member.report.odd_init for member in self._members):
+            self._inits_were_plain = now
             self.mismatch = None  # a name that lagged has resolved, say
+        odd_init = now - self._inits_were_plain >= _UNTIL_CONNECTED
         if self.long_waits.take_turn():
             self._survey(False, self.long_waits.keep)
         if now < self._next_survey:
