@@ -156,6 +156,25 @@ def test_only_one_sleep_that_is_about_to_end_is_waited_out(alarms, wakes_soon):
 
 
 @pytest.mark.parametrize(
+    ("alarm_by_time", "wakes_soon"),
+    [
+        ({0: 9, 8: 9, 9.001: None}, True),
+        ({0: 9, 8: 9, 9.001: None, 12: None}, False),
+        ({0: 9, 5: None}, False),
+        ({0: None, 1: 9, 8: 9}, True),
+        ({0: None, 1: None, 8: 9}, False),
+        ({0: None, 5: 5.5, 10: 10.5}, False),
+    ],
+    ids=["just-woken", "woken-to-no-work", "cut-short", "about-to-sleep", "begun-later", "polling"],
+)
+def test_a_reading_may_fall_at_either_end_of_a_sleep(alarm_by_time, wakes_soon):
+    rest = work.Rest()
+    for time, alarm in alarm_by_time.items():
+        rest.take(replace(used(alarm=alarm), time=time), False, longest_gap=15)
+    assert rest.wakes_soon == wakes_soon
+
+
+@pytest.mark.parametrize(
     ("probe", "others", "is_held"),
     [
         (ThreadUsage(0, 90), [ThreadUsage(0.5, 0)], True),

@@ -17,6 +17,8 @@ _LEAST_BYTES_PER_SECOND = 512
 """Less is a heartbeat, or a line in the log now and then."""
 _LEAST_MESSAGES = 2
 _SOON = 15.0
+_UNTIL_WORK_SHOWS = 2.0
+"""Seconds from the end of a sleep. A reading at that very moment shows neither the sleep nor any work."""
 _ASKS_FOR_THE_GIL = 10
 _BUSY_WITH_THE_GIL = 0.2
 _NEW_THREAD = ThreadUsage(0.0, 0)
@@ -95,7 +97,10 @@ class Rest:
         if is_fresh or self.has_worked:
             self._idle_since = self._gpu_idle_since = usage.time
             self._alarms = usage.alarms
-        self._alarms &= usage.alarms
+        elif last and last.time == self._idle_since and not last.alarms:  # it may have been about to sleep
+            self._alarms = usage.alarms
+        just_rung = {alarm for alarm in self._alarms if 0 <= usage.time - alarm < _UNTIL_WORK_SHOWS}
+        self._alarms &= usage.alarms | just_rung
 
     def take_gpu(self, busy: bool | None) -> None:
         """A driver that has answered before, and now does not, may have a busy GPU."""
@@ -109,7 +114,7 @@ class Rest:
 
     @property
     def wakes_soon(self) -> bool:
-        """It rests in one `time.sleep`, which is about to end. A loop of them is polling."""
+        """It rests in one `time.sleep`, which is about to end or just has. A loop of them is polling."""
         return self._last is not None and any(alarm <= self._last.time + _SOON for alarm in self._alarms)
 
     @property
