@@ -11,10 +11,16 @@ class NonFinite:
     step: int
     clean_at: int
     """The step at which the same check last found nothing."""
+    all_clean_at: int
+    """The step at which all parameters were last checked."""
     what: Literal["gradients", "weights"]
     parameter: str = ""
     in_own_gradient: bool | None = None
     """It was there before DDP's all-reduce. None if that was not seen."""
+
+    @property
+    def is_of_one_step(self) -> bool:
+        return self.clean_at >= self.step - 1
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """--check-numerics on gloo: each finding, and the healthy jobs that resemble it."""
 
+import re
+
 import pytest
 
 from tests.lab.scripts import GROUP
@@ -22,6 +24,22 @@ def test_the_first_step_that_is_not_finite_and_its_rank(launch, script):
 def test_sharded_weights_that_are_not_finite_blame_no_rank(launch):
     job = launch("--fault=nan", "--style=sharded", "--at=9", "--step=0.1", "--steps=12").succeeds(quietly=False)
     assert "cannot tell where it began" in warning(job, "non-finite") and "rank" not in job.report["findings"][0]
+
+
+def test_a_nan_that_reaches_all_ranks_through_an_unchecked_weight_has_not_begun_on_all(start, script):
+    body = """
+        net = torch.nn.Sequential(torch.nn.Linear(8, 2048), *(torch.nn.Linear(2048, 2048) for _ in range(8)))
+        model, optimizer = torch.nn.parallel.DistributedDataParallel(net), torch.optim.SGD(net.parameters(), lr=1e-6)
+        for step in range(1, 13):
+            if step == 10 and rank == 1:
+                net[1].weight.register_hook(lambda gradient: gradient * float("nan"))
+            optimizer.zero_grad(); model(torch.rand(8)).sum().backward(); optimizer.step()
+        del model; gc.collect(); dist.barrier(); dist.destroy_process_group()
+    """
+    job = start("ptlaunch", "--check-numerics", "--nproc-per-node=2", script(body, GROUP)).succeeds(quietly=False)
+    text = warning(job, "non-finite")
+    assert "cannot tell where it began" in text
+    assert re.search(r"(in step|and) 10\b", text) or ("step 11" in text and "may have begun earlier" in text)
 
 
 @pytest.mark.quick

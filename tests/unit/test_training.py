@@ -307,8 +307,9 @@ def told(*nodes):
     return found[0] if found else None
 
 
-def spoilt(step, own=None, clean_at=None):
-    return NonFinite(step, step - 1 if clean_at is None else clean_at, "gradients", "w", own)
+def spoilt(step, own=None, clean_at=None, all_clean_at=None):
+    clean_at = step - 1 if clean_at is None else clean_at
+    return NonFinite(step, clean_at, clean_at if all_clean_at is None else all_clean_at, "gradients", "w", own)
 
 
 @pytest.mark.parametrize(
@@ -329,6 +330,31 @@ def spoilt(step, own=None, clean_at=None):
 def test_a_rank_is_blamed_for_a_nan_only_if_the_others_are_known_to_be_clean(ranks, blamed):
     finding = told(*(Numerics((RankNumerics(rank, 20, found),)) for rank, found in enumerate(ranks)))
     assert finding.rank == blamed and "in step 1009" in finding.message and finding.severity == "warning"
+
+
+def test_the_only_rank_that_looked_before_a_quick_job_ended_is_not_blamed():
+    ranks = [None, spoilt(20, True, clean_at=12), None]
+    assert told(*(Numerics((RankNumerics(rank, 20, found),)) for rank, found in enumerate(ranks))).rank is None
+
+
+CANNOT_TELL = "it was first seen on ranks 0-2; ptlaunch cannot tell where it began"
+MAY_BE_EARLIER = "it may have begun earlier in another parameter, since all were last checked after step 1003"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "evidence"),
+    [
+        ([spoilt(9, True)] * 3, (CANNOT_TELL,)),
+        ([spoilt(9, True, clean_at=5)] * 3, (CANNOT_TELL,)),
+        ([spoilt(9, True, all_clean_at=3)] * 3, (CANNOT_TELL, MAY_BE_EARLIER)),
+        ([spoilt(9, all_clean_at=3)], (MAY_BE_EARLIER,)),
+        ([spoilt(9, own, all_clean_at=3) for own in (True, True, False)], ("it began on ranks 0-1",)),
+        ([spoilt(9, own, all_clean_at=3) for own in (False, True, False)], ()),
+    ],
+)
+def test_only_a_sound_rank_shows_that_a_nan_has_not_come_through_the_weights(ranks, evidence):
+    finding = told(*(Numerics((RankNumerics(rank, 20, found),)) for rank, found in enumerate(ranks)))
+    assert finding.evidence == evidence
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ptlaunch.model import phrases
 from ptlaunch.model.finding import Finding
-from ptlaunch.model.numerics import DIGITS_OF_A_SUM, Mark, Numerics, RankNumerics, Replica
+from ptlaunch.model.numerics import DIGITS_OF_A_SUM, Mark, NonFinite, Numerics, RankNumerics, Replica
 from ptlaunch.model.training import Count
 
 _FOR_THE_OTHERS = 3.0
@@ -57,6 +57,13 @@ class _Sums:
     size: int
     by_rank: dict[int, str] = field(default_factory=dict)
     differ_since: float | None = None
+
+
+def _was_sound(rank: RankNumerics, first: NonFinite) -> bool:
+    """At the first find. Where only some steps are checked, a rank that has found nothing may not have looked."""
+    if rank.non_finite:
+        return rank.non_finite.clean_at >= first.step
+    return first.is_of_one_step and rank.steps >= first.step
 
 
 class NumericsRules:
@@ -112,35 +119,44 @@ class NumericsRules:
         first = min(spoilt.values(), key=lambda one: (one.step, -one.clean_at))
         earliest = [number for number, one in spoilt.items() if one.step == first.step]
         when = f"in step {steps_before + first.step}"
-        if first.clean_at < first.step - 1:
+        if not first.is_of_one_step:
             when = f"between steps {steps_before + first.clean_at + 1} and {steps_before + first.step}"
         of_what = f"the {first.what}" + (f" of {first.parameter}" if first.parameter else "")
-        finding = Finding("non-finite", f"a NaN or an infinity came into {of_what} {when}", _NON_FINITE_HINT)
-        origins = self._origins(first.step, earliest)
-        if len(origins) == 1:
-            return self._blaming(
-                replace(finding, message=f"{finding.message}, on {self._label(origins[0])}"), origins[0]
-            )
-        if origins:
-            return finding.as_warning().adding(f"it began on {phrases.numbered('rank', origins)}")
+        message = f"a NaN or an infinity came into {of_what} {when}"
+        origins = self._origins(first, earliest)
+        finding = self._placing(Finding("non-finite", message, _NON_FINITE_HINT).as_warning(), origins, earliest)
+        if origins or first.all_clean_at >= first.clean_at:
+            return finding
+        last_checked = f"after step {steps_before + first.all_clean_at}"
+        return finding.adding(
+            f"it may have begun earlier in another parameter, since all were last checked {last_checked}"
+        )
+
+    def _placing(self, finding: Finding, origins: Sequence[int], earliest: Sequence[int]) -> Finding:
+        """Says where a NaN began."""
+        began_on = earliest if len(self._ranks) == 1 else origins
+        if len(began_on) == 1:
+            message = f"{finding.message}, on {self._label(began_on[0])}"
+            return self._blaming(replace(finding, message=message), began_on[0])
+        if began_on:
+            return finding.adding(f"it began on {phrases.numbered('rank', began_on)}")
         seen_on = phrases.numbered("rank", earliest)
-        return finding.as_warning().adding(f"it was first seen on {seen_on}; ptlaunch cannot tell where it began")
+        return finding.adding(f"it was first seen on {seen_on}; ptlaunch cannot tell where it began")
 
-    def _origins(self, step: int, earliest: Sequence[int]) -> list[int]:
-        """The ranks that had it before DDP's all-reduce, if it is known of all the others that they had not.
+    def _origins(self, first: NonFinite, earliest: Sequence[int]) -> list[int]:
+        """The ranks that had it before DDP's all-reduce, if there are others, and it is known that they had not.
 
-        That a rank is alone with it proves nothing: its shard may hold what another rank has computed.
+        That a rank is alone with it proves nothing: its shard may hold what another rank has computed. Nor does it
+        that all have it: a weight may have been spoilt a step earlier, by one of them.
         """
-        if len(self._ranks) == 1:
-            return list(earliest)
         origins = []
         for number, rank in self._ranks.items():
             found = rank.non_finite
             if found and number in earliest and found.in_own_gradient is not None:
                 origins += [number] if found.in_own_gradient else []
-            elif number in earliest or not (found.clean_at >= step if found else rank.steps >= step):
+            elif number in earliest or not _was_sound(rank, first):
                 return []
-        return origins
+        return origins if len(origins) < len(self._ranks) else []
 
     def _diverged(self, now: float, steps_before: int, is_over: bool) -> Finding | None:
         for (key, step), sums in sorted(self._differing.items(), key=lambda item: item[0][1]):

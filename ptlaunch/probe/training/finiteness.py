@@ -27,11 +27,13 @@ _MOST_BACKWARD_PASSES = 256
 class _Check:
     """Whether some tensors are finite at one step."""
 
-    def __init__(self, step: int, clean_at: int, subjects: list[tuple[str, str, Any]]) -> None:
+    def __init__(self, step: int, clean_at: int, all_clean_at: int, subjects: list[tuple[str, str, Any]]) -> None:
         """Each subject is what it is, its parameter's name, and the tensor."""
         self.step = step
         self.clean_at = clean_at
         """The step of the check before it."""
+        self.all_clean_at = all_clean_at
+        """The step of the last check of all parameters."""
         self._labels = [(what, name) for what, name, _ in subjects]
         self.has_own_gradients = ("own", "") in self._labels
         self._spoilt: list[int] = []
@@ -132,14 +134,14 @@ class Finiteness:
         subjects = self._subjects(optimizer, [weight])
         subjects += [("own", "", gradient) for gradient in self._own_gradients]
         self._own_gradients = []
-        self._queue(_Check(step, watch.quick_at, subjects))
+        self._queue(_Check(step, watch.quick_at, watch.whole_at, subjects))
         self._quick.spend(budget.on_the_gpu(tensor for _, _, tensor in subjects))
         watch.quick_at = step
 
     def _check_all(self, optimizer: Any, step: int) -> None:
         began, watch = thread_time(), self._watches[optimizer]
         subjects = self._subjects(optimizer, [weight for group in optimizer.param_groups for weight in group["params"]])
-        self._queue(_Check(step, watch.whole_at, subjects))
+        self._queue(_Check(step, watch.whole_at, watch.whole_at, subjects))
         self._collect()
         self._whole.spend(thread_time() - began + budget.on_the_gpu(tensor for _, _, tensor in subjects))
         watch.whole_at = step
@@ -170,8 +172,8 @@ class Finiteness:
         self._is_done = True
         self._on_their_way.clear()
         before_the_sum = is_own if check.has_own_gradients else None
-        found = {"step": check.step, "clean_at": check.clean_at, "what": label[0], "parameter": label[1]}
-        self._file.note(non_finite={**found, "in_own_gradient": before_the_sum})
+        when = {"step": check.step, "clean_at": check.clean_at, "all_clean_at": check.all_clean_at}
+        self._file.note(non_finite={**when, "what": label[0], "parameter": label[1], "in_own_gradient": before_the_sum})
 
 
 def _at(optimizer: Any, place: tuple[int, int] | None) -> Any:
