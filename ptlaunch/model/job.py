@@ -42,6 +42,8 @@ class Failure:
     weight: Weight
     nccl_reason: str = ""
     """The line of its evidence that has NCCL's last error, which any verdict about it shows."""
+    lingered: float = 0.0
+    """Seconds from its exception until it was recorded."""
 
 
 Ending = Literal["succeeded", "failed", "terminated", "node-lost", "node-left", "node-joined"]

@@ -181,7 +181,7 @@ class Failures:
             timed_out=worker.progress.timed_out,
             words=worker.stderr_tail,
         )
-        return deaths.explain(death)
+        return replace(deaths.explain(death), lingered=worker.seconds_since_it_raised)
 
     def _new_oom_kills(self, total: int | None) -> int:
         return (total or 0) - self._oom_kills_before

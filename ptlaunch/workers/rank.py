@@ -81,6 +81,10 @@ class Rank(ABC):
         return self.alive and self.raised is not None and not self.signalled and self.probe is not None
 
     @property
+    def seconds_since_it_raised(self) -> float:
+        return self._clock() - self.exiting_since if self.raised and self.exiting_since is not None else 0.0
+
+    @property
     def has_raised_itself(self) -> bool:
         """True if the rank's own process has raised, with no wrapper around it that could recover."""
         return self.alive and self.raised is not None and not self.signalled and not self.is_wrapped

@@ -87,6 +87,19 @@ def test_when_it_began_and_where_the_output_is(start, script):
     assert job.err.count("raised KeyError") == 1
 
 
+def test_it_began_when_the_rank_raised_however_long_it_took_to_exit(start, script):
+    body = """
+        import threading
+        threading.Thread(target=lambda: (time.sleep(6), print("finished", time.time(), flush=True))).start()
+        print("raises", time.time(), flush=True); raise KeyError("label")
+    """
+    job = start("ptlaunch", script(body))
+    job.fails(1, "worker-exception")
+    raised, finished = (float(job.says(rf"^{word} (\S+)")[0]) for word in ("raises", "finished"))
+    began = datetime.fromisoformat(job.report["cause"]["began_at"].replace("Z", "+00:00")).timestamp()
+    assert abs(began - raised) < abs(began - finished)
+
+
 def test_a_breakpoint_without_a_terminal(start, script):
     start("ptlaunch", script("breakpoint()\nsay('after')")).fails(1, "worker-exception", "came to a breakpoint")
 

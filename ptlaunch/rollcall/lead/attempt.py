@@ -37,6 +37,8 @@ class Attempt:
         self._wall_clock = wall_clock
         self._troubled_at: float | None = None
         """When the first failure, signal or loss came, in seconds since the epoch."""
+        self._failed_at: dict[int | None, float] = {}
+        """By rank. One that has raised may take long to exit."""
         self._still_since: float | None = None
         self.number = number
         self.starts = starts
@@ -95,7 +97,9 @@ class Attempt:
 
     def _count(self, member: MemberRecord, failures: Sequence[Failure]) -> None:
         for failure in failures:
-            self._failures[member, failure.outcome.cause.rank if failure.outcome.cause else None] = failure
+            rank = failure.outcome.cause.rank if failure.outcome.cause else None
+            self._failures[member, rank] = failure
+            self._failed_at.setdefault(rank, self._wall_clock() - failure.lingered)
 
     def state_of(self, member: MemberRecord) -> str:
         return "lost" if member.lost else self._states[member]
@@ -149,7 +153,8 @@ class Attempt:
             return outcome
         if outcome.cause.code == "internal-error":  # its node prints that by itself, and all must print the same
             return outcome
-        began_at = self._still_since if outcome.cause.code in STALLS else self._troubled_at
+        signs = (self._troubled_at, self._failed_at.get(outcome.cause.rank))
+        began_at = self._still_since if outcome.cause.code in STALLS else min(filter(None, signs), default=None)
         return replace(outcome, cause=replace(outcome.cause, began_at=began_at))
 
     def _has_running_workers(self) -> bool:
