@@ -205,6 +205,26 @@ def test_what_is_redone(later, useful, redone, unknown):
     assert books.lost == pytest.approx(6 + redone) and books.is_whole == (not unknown)
 
 
+@pytest.mark.parametrize(
+    ("runs", "useful", "redone_by_attempt"),
+    [
+        ([(0, 45, 40), (0, 10, None), (40, 20, None)], 60, [5, 10]),
+        ([(0, 45, 40), (0, 10, None), (0, 12, None), (40, 20, None)], 60, [5, 10, 12]),
+        ([(0, 45, 40), (20, 10, None), (40, 20, None)], 60, [5, 10]),
+        ([(0, 45, 40), (0, 15, 10), (10, 20, None)], 30, [45, 5]),
+        ([(0, 45, 40), (40, 10, None), (60, 20, None)], 70, [5, 0]),
+    ],
+    ids=["afresh", "afresh twice", "from an older save", "overwritten", "steps that no node told of"],
+)
+def test_an_attempt_that_no_later_one_builds_on_undoes_nothing(runs, useful, redone_by_attempt):
+    records = history(*runs)
+    records = [replace(one, cause=replace(one.cause, host=str(one.attempt))) for one in records]
+    books = ledger.of(records, waited=0, lived=0, goes_on=False)
+    assert books.seconds[Use.USEFUL] == pytest.approx(useful)
+    lost = [loss.seconds for loss in sorted(books.losses, key=lambda loss: loss.host)]
+    assert lost[:-1] == pytest.approx([6 + seconds for seconds in redone_by_attempt])
+
+
 CHANGED = ("changed_optimizer", True)
 
 
@@ -354,7 +374,20 @@ MAY_BE_EARLIER = "it may have begun earlier in another parameter, since all were
 )
 def test_only_a_sound_rank_shows_that_a_nan_has_not_come_through_the_weights(ranks, evidence):
     finding = told(*(Numerics((RankNumerics(rank, 20, found),)) for rank, found in enumerate(ranks)))
-    assert finding.evidence == evidence
+    assert finding.evidence[1:] == evidence
+
+
+@pytest.mark.parametrize(
+    ("found", "said"),
+    [
+        (spoilt(9), "came into the gradients in step 1009"),
+        (spoilt(9, clean_at=5), "came into the gradients between steps 1006 and 1009"),
+        (NonFinite(1, 0, 0, "weights", "w"), "is in the weights after step 1001, and may have been from the start"),
+    ],
+)
+def test_the_parameter_in_which_a_nan_was_seen_is_not_given_as_its_source(found, said):
+    finding = told(Numerics((RankNumerics(0, 20, found),)))
+    assert said in finding.message and finding.evidence == ("it was seen in w, and other parameters may have it too",)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class _Books:
         self._has_steps = bool(stretches)
         self._has_trained = self._has_steps or any(one.training and one.training.spent.preparing for one in attempts)
         """Without either, nothing shows when an attempt had started."""
-        self._enter_steps(stretches)
+        self._enter_steps(self._without_dead_ends(stretches))
         for earlier, record in zip([None, *attempts], attempts, strict=False):
             self._enter_start(record, earlier)
             self._enter_pauses(record)
@@ -49,6 +49,18 @@ class _Books:
             self._enter_restart(record, later)
         if attempts:
             self.seconds[Use.UNKNOWN] += _spent(attempts[-1]).ending + _unseen(attempts[-1])
+
+    def _without_dead_ends(self, stretches: Sequence[Stretch]) -> list[Stretch]:
+        """An attempt's own steps are all lost, and it has undone none, if the next goes on from an earlier one's."""
+        built_on: list[Stretch] = []
+        for index, stretch in reversed(list(enumerate(stretches))):
+            later = built_on[-1] if built_on else None
+            is_passed_over = later and later.is_placed and stretch.is_placed and stretch.end < later.start
+            if later and is_passed_over and any(one.start < later.start <= one.end for one in stretches[:index]):
+                self._lose(Use.REDONE, stretch.training.spent.stepping, stretch.record)
+            else:
+                built_on.append(stretch)
+        return built_on[::-1]
 
     def _enter_steps(self, stretches: Sequence[Stretch]) -> None:
         kept: list[_Kept] = []

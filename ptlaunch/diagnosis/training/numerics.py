@@ -14,8 +14,8 @@ _FOR_ALL_SUMS = 7.0
 """Seconds to wait for the other nodes. They tell of a NaN at once, and send sums with their heartbeats."""
 _MOST_STEPS = 256
 _NON_FINITE_HINT = (
-    "checkpoints from that step on are spoilt, so keep an earlier one; look at that step's batch, the learning rate"
-    " and the precision"
+    "unless the script undoes that step, checkpoints from then on are spoilt, so keep an earlier one; look at that"
+    " step's batch, the learning rate and the precision"
 )
 _DIVERGED_HINT = (
     "call `model(x)`, since `model.module(x)` skips DDP's all-reduce; else look for code that changes weights or"
@@ -57,6 +57,14 @@ class _Sums:
     size: int
     by_rank: dict[int, str] = field(default_factory=dict)
     differ_since: float | None = None
+
+
+def _arrival(first: NonFinite, steps_before: int) -> str:
+    step, earliest_step = steps_before + first.step, steps_before + first.clean_at + 1
+    if first.what == "weights" and not first.clean_at:
+        return f"a NaN or an infinity is in the weights after step {step}, and may have been from the start"
+    when = f"in step {step}" if first.is_of_one_step else f"between steps {earliest_step} and {step}"
+    return f"a NaN or an infinity came into the {first.what} {when}"
 
 
 def _was_sound(rank: RankNumerics, first: NonFinite) -> bool:
@@ -118,13 +126,12 @@ class NumericsRules:
         spoilt = {number: rank.non_finite for number, rank in sorted(self._ranks.items()) if rank.non_finite}
         first = min(spoilt.values(), key=lambda one: (one.step, -one.clean_at))
         earliest = [number for number, one in spoilt.items() if one.step == first.step]
-        when = f"in step {steps_before + first.step}"
-        if not first.is_of_one_step:
-            when = f"between steps {steps_before + first.clean_at + 1} and {steps_before + first.step}"
-        of_what = f"the {first.what}" + (f" of {first.parameter}" if first.parameter else "")
-        message = f"a NaN or an infinity came into {of_what} {when}"
+        seen_in = (
+            (f"it was seen in {first.parameter}, and other parameters may have it too",) if first.parameter else ()
+        )
+        finding = Finding("non-finite", _arrival(first, steps_before), _NON_FINITE_HINT, seen_in, "warning")
         origins = self._origins(first, earliest)
-        finding = self._placing(Finding("non-finite", message, _NON_FINITE_HINT).as_warning(), origins, earliest)
+        finding = self._placing(finding, origins, earliest)
         if origins or first.all_clean_at >= first.clean_at:
             return finding
         last_checked = f"after step {steps_before + first.all_clean_at}"

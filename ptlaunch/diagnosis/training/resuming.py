@@ -85,5 +85,5 @@ def not_resumed(attempts: Sequence[AttemptRecord]) -> Finding | None:
         f" though attempt {saver.record.attempt} had saved after step {saver.saved_step}"
     )
     lost = phrases.counted(saver.end - last.start, "step")
-    evidence = f"{lost} will be done again, going by the state of the optimizer and its scheduler"
+    evidence = f"{lost} will be done again, going by the state of the optimizer, or of its scheduler"
     return Finding("not-resumed", message, _HINT, (evidence,), "warning")
