@@ -65,6 +65,10 @@ class World:
     rank: int | None = None
     size: int | None = None
 
+    def is_news_after(self, rank: int | None) -> bool:
+        """After a world in which the process had this rank. One that is over is news only if its rank is another."""
+        return self.size is not None or self.rank not in (None, rank)
+
 
 @dataclass(frozen=True)
 class Look:

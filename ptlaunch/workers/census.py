@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ptlaunch.model.job import Joined
-from ptlaunch.model.ranks import InitCall
 from ptlaunch.model.readings import World
 from ptlaunch.workers.interpreter import Interpreter
 
@@ -16,11 +15,6 @@ class _Launch:
     ranks: set[int] = field(default_factory=set)
     size: int = 0
     """A lower bound on the world's size. Once a world is destroyed, only its highest rank shows that."""
-
-
-def _says_more(world: World | None, call: InitCall) -> bool:
-    """True if the world that was seen has a size, or is a later one than the call's, with another rank."""
-    return world is not None and (bool(world.size) or world.rank not in (None, call.rank))
 
 
 class Census:
@@ -38,7 +32,7 @@ class Census:
         """
         uses_torch = python.has_torch and (python.progress.sample.trains or not self._has_torch_preloaded)
         world, given = python.world, python.hello.given
-        if python.joining and not _says_more(world, python.joining):
+        if python.joining and not (world and world.is_news_after(python.joining.rank)):
             world = World(python.joining.rank, python.joining.world_size)
         if python.hello.of_torchrun and python.has_said_goodbye and not uses_torch:  # its torchrun knows
             world = World(given.rank, given.world_size)

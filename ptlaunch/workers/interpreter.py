@@ -98,10 +98,8 @@ class Interpreter:
             self.ask(questions.LOOK)
 
     def _note(self, look: Look) -> None:
-        """Of a world that was destroyed, a look shows at most the rank. That is news only if it is another."""
-        known, seen = self.world, look.world
-        if known is None or (seen and (seen.size is not None or seen.rank not in (None, known.rank))):
-            self.world = seen
+        if self.world is None or (look.world and look.world.is_news_after(self.world.rank)):
+            self.world = look.world
 
     async def inspect(self, question: int) -> Sighting:
         """Asks the probe. If its thread cannot get the GIL, gets the stacks from a signal handler that needs none."""
