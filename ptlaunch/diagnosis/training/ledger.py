@@ -41,7 +41,10 @@ class _Books:
         self._has_steps = bool(stretches)
         self._has_trained = self._has_steps or any(one.training and one.training.spent.preparing for one in attempts)
         """Without either, nothing shows when an attempt had started."""
-        self._enter_steps(self._without_dead_ends(stretches))
+        built_on, dead_ends = _split_off_dead_ends(stretches)
+        for stretch in dead_ends:
+            self._lose(Use.REDONE, stretch.training.spent.stepping, stretch.record)
+        self._enter_steps(built_on)
         for earlier, record in zip([None, *attempts], attempts, strict=False):
             self._enter_start(record, earlier)
             self._enter_pauses(record)
@@ -49,18 +52,6 @@ class _Books:
             self._enter_restart(record, later)
         if attempts:
             self.seconds[Use.UNKNOWN] += _spent(attempts[-1]).ending + _unseen(attempts[-1])
-
-    def _without_dead_ends(self, stretches: Sequence[Stretch]) -> list[Stretch]:
-        """An attempt's own steps are all lost, and it has undone none, if the next goes on from an earlier one's."""
-        built_on: list[Stretch] = []
-        for index, stretch in reversed(list(enumerate(stretches))):
-            later = built_on[-1] if built_on else None
-            is_passed_over = later and later.is_placed and stretch.is_placed and stretch.end < later.start
-            if later and is_passed_over and any(one.start < later.start <= one.end for one in stretches[:index]):
-                self._lose(Use.REDONE, stretch.training.spent.stepping, stretch.record)
-            else:
-                built_on.append(stretch)
-        return built_on[::-1]
 
     def _enter_steps(self, stretches: Sequence[Stretch]) -> None:
         kept: list[_Kept] = []
@@ -111,6 +102,26 @@ class _Books:
     def _lose(self, use: Use, seconds: float, owed_to: AttemptRecord | None) -> None:
         self.seconds[use] += seconds
         self.lost_by[owed_to.attempt if owed_to else None] += seconds
+
+
+def _split_off_dead_ends(stretches: Sequence[Stretch]) -> tuple[list[Stretch], list[Stretch]]:
+    """The others, in their order, and the dead ends. Those have lost all their own steps, and undone no others."""
+    earlier = list(stretches)
+    built_on: list[Stretch] = []
+    dead_ends: list[Stretch] = []
+    while earlier:
+        stretch = earlier.pop()
+        if built_on and _is_a_dead_end(stretch, earlier, later=built_on[-1]):
+            dead_ends.append(stretch)
+        else:
+            built_on.append(stretch)
+    return built_on[::-1], dead_ends
+
+
+def _is_a_dead_end(stretch: Stretch, earlier: Sequence[Stretch], later: Stretch) -> bool:
+    """True if the later attempt began beyond its end, at a step that an earlier one had made."""
+    is_passed_over = later.is_placed and stretch.is_placed and stretch.end < later.start
+    return is_passed_over and any(one.start < later.start <= one.end for one in earlier)
 
 
 def _spent(record: AttemptRecord) -> Spent:
