@@ -13,6 +13,12 @@ _TASKS = {"compiling": "compiling (torch.compile)", "saving": "saving a checkpoi
 
 def doing(view: RankView) -> str:
     """Follows the rank's name, as in `rank 3 is in the data loader at train.py:7 in main`."""
+    at = f" at {view.sample.where}" if view.sample.where else ""
+    return _out_of_sight(view, at) or _in_its_code(view, at)
+
+
+def _out_of_sight(view: RankView, at: str) -> str | None:
+    """For a rank that has ended, cannot answer, or is known only from a dump."""
     sample = view.sample
     if view.has_an_unknown_end:
         return "has exited, but its wrapper hides how"
@@ -20,7 +26,6 @@ def doing(view: RankView) -> str:
         return "has exited with code 0"
     if view.phase == "failed":
         return "has exited"
-    at = f" at {sample.where}" if sample.where else ""
     if view.is_from_a_dump and not sample.unfinished:
         return "has no unfinished operation" + (f"; the last was queued{at}" if at else "")
     if sample.busy_with == "awaiting a child" and view.condition in (None, Condition.EXITING):
@@ -29,6 +34,11 @@ def doing(view: RankView) -> str:
         return f"is {view.condition.value}{_last_seen(view)}"
     if view.stillness.unanswered:
         return f"does not answer{_last_seen(view)}" if at else "runs no Python that the probe can see"
+    return None
+
+
+def _in_its_code(view: RankView, at: str) -> str:
+    sample = view.sample
     if sample.in_loader:
         return f"is in the data loader{at}{_held_up_by(view)}"
     if sample.busy_with and view.phase not in WAITING_PHASES:

@@ -153,9 +153,12 @@ class Attempt:
             return outcome
         if outcome.cause.code == "internal-error":  # its node prints that by itself, and all must print the same
             return outcome
-        signs = (self._troubled_at, self._failed_at.get(outcome.cause.rank))
-        began_at = self._still_since if outcome.cause.code in STALLS else min(filter(None, signs), default=None)
+        began_at = self._still_since if outcome.cause.code in STALLS else self._first_sign(outcome.cause.rank)
         return replace(outcome, cause=replace(outcome.cause, began_at=began_at))
+
+    def _first_sign(self, rank: int | None) -> float | None:
+        """The time of the attempt's first trouble, or of this rank's failure if that was earlier."""
+        return min(filter(None, (self._troubled_at, self._failed_at.get(rank))), default=None)
 
     def _has_running_workers(self) -> bool:
         return any(state == "running" and not member.lost for member, state in self._states.items())
